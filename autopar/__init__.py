@@ -1,0 +1,5 @@
+"""Automatic parallelism for JAX."""
+
+from autopar.errors import AutoparError, AutoparWarning
+
+__all__ = ["AutoparError", "AutoparWarning"]

@@ -1,0 +1,1 @@
+"""The built-in SPMD rules, one file per family of ops."""
