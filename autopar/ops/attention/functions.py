@@ -1,0 +1,161 @@
+"""The two attention functions that users call, and the checks of their arguments."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from autopar.errors import AutoparError
+from autopar.ops.attention.mask import NO_KEY
+from autopar.ops.attention.primitives import flash_attention_p, flash_attn_unpadded_p
+from autopar.ops.primitive import as_array, bind
+
+
+def flash_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    segment_ids: ArrayLike | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Array:
+    """Softmax attention in memory linear in the number of tokens.
+
+    Args:
+        q: `[batch, seq, heads, dim]`.
+        k, v: `[batch, key seq, kv_heads, dim]`. Query head h uses K/V head
+            `h // (heads // kv_heads)`.
+        segment_ids: integers `[batch, seq]`. A token sees only tokens with its own id.
+        scale: multiplies the scores; by default `dim ** -0.5`.
+        causal: query i sees key j only if `j <= i + key seq - seq`.
+
+    Returns:
+        An array like `q`. A query that sees no key gives 0.
+    """
+    op = "flash_attention"
+    operands = q, k, _ = _checked_qkv(op, q, k, v)
+    params = _checked_params(op, scale, causal, q.shape[-1])
+    mask = []
+    if segment_ids is not None:
+        ids = _checked_integers(op, "segment_ids", segment_ids, q.shape[:-3])
+        if not ids.shape[-1] == q.shape[-3] == k.shape[-3]:
+            raise AutoparError(
+                f"{op}: segment_ids has {ids.shape[-1]} tokens, q {q.shape[-3]} and k "
+                f"{k.shape[-3]}; all must be equal. For queries and keys that are packed "
+                "differently, use flash_attn_unpadded."
+            )
+        mask.append(ids)
+    out: Array = bind(flash_attention_p, *operands, *mask, **params)[0]
+    return out
+
+
+def flash_attn_unpadded(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Array:
+    """Attention within each of several sequences that are packed end to end.
+
+    Args:
+        q: `[..., tokens, heads, dim]`.
+        k, v: `[..., key tokens, kv_heads, dim]`. Query head h uses K/V head
+            `h // (heads // kv_heads)`.
+        cu_seqlens_q, cu_seqlens_k: integers `[..., segments + 1]` that never decrease. Segment s
+            holds the tokens from `cu[s]` up to `cu[s + 1]`; repeat the last entry to pad.
+        scale: multiplies the scores; by default `dim ** -0.5`.
+        causal: in a segment, query i sees key j only if `j <= i + len_k - len_q`.
+
+    Returns:
+        An array like `q`. A query that sees no key, or lies in no segment, gives 0.
+    """
+    op = "flash_attn_unpadded"
+    operands = q, k, _ = _checked_qkv(op, q, k, v)
+    params = _checked_params(op, scale, causal, q.shape[-1])
+    cu_q = _checked_bounds(op, "cu_seqlens_q", cu_seqlens_q, q)
+    cu_k = _checked_bounds(op, "cu_seqlens_k", cu_seqlens_k, k)
+    if cu_q.shape != cu_k.shape:
+        raise AutoparError(
+            f"{op}: cu_seqlens_q has {cu_q.shape[-1] - 1} segments and cu_seqlens_k has "
+            f"{cu_k.shape[-1] - 1}. Give both the same number; a segment may be empty."
+        )
+    out: Array = bind(flash_attn_unpadded_p, *operands, cu_q, cu_k, **params)[0]
+    return out
+
+
+def _checked_qkv(op: str, q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Array, Array, Array]:
+    q, k, v = as_array(op, "q", q), as_array(op, "k", k), as_array(op, "v", v)
+    got = f"{op}: got q {q.shape}, k {k.shape} and v {v.shape}"
+    if q.ndim < 3 or k.ndim != q.ndim or k.shape != v.shape:
+        raise AutoparError(f"{got}. Each must be [..., tokens, heads, dim], and v shaped like k.")
+    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1] or q.shape[-1] == 0:
+        raise AutoparError(f"{got}. They must share their batch dimensions and a head dim above 0.")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise AutoparError(
+            f"{got}. The {q.shape[-2]} query heads must be a multiple of the {k.shape[-2]} K/V heads."
+        )
+    if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
+        raise AutoparError(
+            f"{op}: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. "
+            "Cast them to one floating-point type."
+        )
+    return q, k, v
+
+
+def _checked_params(op: str, scale: Any, causal: Any, dim: int) -> dict[str, Any]:
+    if not isinstance(causal, bool | np.bool_):
+        raise AutoparError(f"{op}: causal must be True or False, not {causal!r}.")
+    try:
+        factor = dim**-0.5 if scale is None else float(scale)
+    except (TypeError, ValueError):
+        factor = math.nan
+    if not math.isfinite(factor):
+        raise AutoparError(
+            f"{op}: scale must be a finite Python number, not {scale!r}. "
+            "To scale by a traced value, multiply q by it."
+        )
+    return {"scale": factor, "causal": bool(causal)}
+
+
+def _checked_integers(op: str, name: str, given: ArrayLike, batch: tuple[int, ...]) -> Array:
+    """`given` as int32 `[*batch, n]`."""
+    x = as_array(op, name, given)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise AutoparError(f"{op}: {name} must hold integers, not {x.dtype}.")
+    leading = zip(x.shape[-2::-1], batch[::-1], strict=False)
+    if not 1 <= x.ndim <= len(batch) + 1 or any(own not in (1, size) for own, size in leading):
+        raise AutoparError(
+            f"{op}: {name} has shape {x.shape}. It needs one last dimension, after dimensions "
+            f"that broadcast to q's batch dimensions {batch}."
+        )
+    if isinstance(given, np.ndarray) and not ((given > NO_KEY) & (given < 2**31)).all():
+        raise AutoparError(f"{op}: {name} must lie between {NO_KEY + 1} and {2**31 - 1}.")
+    return jnp.broadcast_to(x.astype(jnp.int32), (*batch, x.shape[-1]))
+
+
+def _checked_bounds(op: str, name: str, given: ArrayLike, packed: Array) -> Array:
+    bounds = _checked_integers(op, name, given, packed.shape[:-3])
+    if bounds.shape[-1] == 0:
+        raise AutoparError(f"{op}: {name} is empty. It needs one entry more than it has segments.")
+    # Traced values cannot be read, nor can those of other processes.
+    unreadable = any(
+        isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True)
+        for x in jax.tree.leaves(given)
+    )
+    if not unreadable:
+        values, tokens = np.asarray(given).astype(np.int64), packed.shape[-3]
+        if (np.diff(values, prepend=0, append=tokens) < 0).any():
+            raise AutoparError(
+                f"{op}: {name} must rise from 0 or more to at most the {tokens} tokens, but is "
+                f"{values}. Pass running totals of the lengths, and repeat the last one to pad."
+            )
+    return bounds

@@ -1,0 +1,104 @@
+"""Who sees whom, as a few integers per token."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# The segments of padding. They differ, so that padding does not see padding.
+NO_QUERY = int(np.iinfo(np.int32).min)
+NO_KEY = NO_QUERY + 1
+_LAST = int(np.iinfo(np.int32).max)
+
+
+class Mask(NamedTuple):
+    """Query i sees key j if their segments are equal and, when causal, j's position is no later.
+
+    All four are int32: `[*batch, tq]` for queries and `[*batch, tk]` for keys.
+    """
+
+    q_segment: Array
+    q_position: Array
+    k_segment: Array
+    k_position: Array
+
+
+def mask_of(op: str, operands: Sequence[Array], batch: Sequence[int], tq: int, tk: int) -> Mask:
+    """The Mask of an attention op, or of its gradient, from the operands that follow q, k and v.
+
+    Those are `(cu_q, cu_k)` for `flash_attn_unpadded`, `(segment_ids,)` or `()` for
+    `flash_attention`, and the Mask's own four for `masked_attention`.
+    """
+    op = op.removesuffix("_grad")
+    if op == "masked_attention":
+        return Mask(*operands)
+    q_index = jnp.broadcast_to(jnp.arange(tq, dtype=jnp.int32), (*batch, tq))
+    k_index = jnp.broadcast_to(jnp.arange(tk, dtype=jnp.int32), (*batch, tk))
+    if op == "flash_attention":
+        q_segment = operands[0] if operands else jnp.zeros_like(q_index)
+        k_segment = operands[0] if operands else jnp.zeros_like(k_index)
+        return Mask(q_segment, q_index + (tk - tq), k_segment, k_index)
+    cu_q, cu_k = operands
+    q_segment, k_segment = _segments(cu_q, q_index, NO_QUERY), _segments(cu_k, k_index, NO_KEY)
+    # A query's position is the last key that it may see: segments are aligned at their ends.
+    shift = jnp.take_along_axis(cu_k - cu_q, jnp.maximum(q_segment + 1, 0), -1, mode="clip")
+    return Mask(q_segment, q_index + shift, k_segment, k_index)
+
+
+def _segments(cu_seqlens: Array, index: Array, outside: int) -> Array:
+    bounds = cu_seqlens.shape[-1]
+    if bounds <= 128:  # Comparing with every bound needs no loop, and compiles at once.
+        passed = (cu_seqlens[..., None, :] <= index[..., None]).sum(-1, dtype=jnp.int32)
+    else:
+        search = jnp.vectorize(
+            lambda row, at: jnp.searchsorted(row, at, side="right"), signature="(s),(t)->(t)"
+        )
+        passed = search(cu_seqlens, index).astype(jnp.int32)
+    return jnp.where((passed > 0) & (passed < bounds), passed - 1, outside)
+
+
+def visible(mask: Mask, causal: bool) -> Array:
+    """Whether each query sees each key: bool `[*batch, tq, tk]`."""
+    seen = mask.q_segment[..., :, None] == mask.k_segment[..., None, :]
+    if causal:
+        seen &= mask.k_position[..., None, :] <= mask.q_position[..., :, None]
+    return seen
+
+
+def pad_tokens(x: Array, block: int, value: float = 0) -> Array:
+    """Pad `[batch, tokens, ...]` to a whole number of blocks."""
+    widths = [(0, -x.shape[1] % block if dim == 1 else 0, 0) for dim in range(x.ndim)]
+    return jax.lax.pad(x, jnp.array(value, x.dtype), widths) if x.shape[1] % block else x
+
+
+def pad_mask(mask: Mask, q_block: int, k_block: int) -> Mask:
+    return Mask(
+        pad_tokens(mask.q_segment, q_block, NO_QUERY),
+        pad_tokens(mask.q_position, q_block),
+        pad_tokens(mask.k_segment, k_block, NO_KEY),
+        pad_tokens(mask.k_position, k_block),
+    )
+
+
+def live_blocks(mask: Mask, q_block: int, k_block: int, causal: bool) -> Array:
+    """For a padded Mask, bool `[batch, query blocks, key blocks]`: False if nothing is seen there.
+
+    It compares each block's range of segments and positions, so it errs only towards True.
+    """
+
+    def span(values: Array, segment: Array, block: int) -> tuple[Array, Array]:
+        blocks = (values.shape[0], values.shape[1] // block, block)
+        values, real = values.reshape(blocks), (segment > NO_KEY).reshape(blocks)
+        return jnp.where(real, values, _LAST).min(-1), jnp.where(real, values, NO_QUERY).max(-1)
+
+    q_low, q_high = span(mask.q_segment, mask.q_segment, q_block)
+    k_low, k_high = span(mask.k_segment, mask.k_segment, k_block)
+    live = (q_low[:, :, None] <= k_high[:, None]) & (k_low[:, None] <= q_high[:, :, None])
+    if causal:
+        _, last_query = span(mask.q_position, mask.q_segment, q_block)
+        first_key, _ = span(mask.k_position, mask.k_segment, k_block)
+        live &= first_key[:, None] <= last_query[:, :, None]
+    return live
