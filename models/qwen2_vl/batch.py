@@ -1,0 +1,231 @@
+"""Works out on the host all that depends on the data, and pads it to a few sizes.
+
+A batch is a dict of NumPy arrays that all lead with the batch dimension:
+
+    input_ids        [rows, seq]
+    attention_mask   [rows, seq]                 1 on real tokens
+    position_ids     [rows, seq, 3]              M-RoPE time, height and width
+    targets          [rows, seq]                 the next real token's label, or -100
+    vision_index     [rows, seq]                 which of the row's vision tokens goes here, or -1
+    pixel_values     [rows, patches, patch_dim]  the row's pictures and videos, packed
+    patch_positions  [rows, patches, 2]          height and width within the picture
+    cu_seqlens       [rows, segments + 1]        where each frame's patches start
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from autopar.errors import AutoparError
+from autopar.models.qwen2_vl.config import Config
+from autopar.models.qwen2_vl.examples import IGNORED, Example, Patches, split_patches, split_rows
+
+Batch = dict[str, Any]
+
+_PADDING = {"targets": IGNORED, "vision_index": -1}
+
+
+class Sizes(NamedTuple):
+    """The padded sizes of one row. With the number of rows, they fix every shape in a batch."""
+
+    seq: int
+    patches: int
+    segments: int = 8  # a picture is one segment, and a video one for every two frames
+
+
+def make_batch(
+    config: Config,
+    input_ids: ArrayLike,
+    attention_mask: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    pixel_values: ArrayLike | None = None,
+    image_grid_thw: ArrayLike | None = None,
+    pixel_values_videos: ArrayLike | None = None,
+    video_grid_thw: ArrayLike | None = None,
+    *,
+    mm_token_type_ids: ArrayLike | None = None,
+    rows: int | None = None,
+    sizes: Sizes | None = None,
+) -> Batch:
+    """A batch for `forward` and `loss`, from the arrays of the Hugging Face processor.
+
+    Tokens keep their places. A masked token counts as absent wherever it lies: it is not attended
+    to, takes no position, and neither predicts nor is predicted.
+
+    Args:
+        config: The model's sizes.
+        input_ids: [batch, seq].
+        attention_mask: 1 on real tokens. By default all are.
+        labels: Not shifted; -100 where there is no loss. By default, every token of text.
+        pixel_values: The patches of all pictures, in order of appearance.
+        image_grid_thw: Each picture's time, height and width, in patches.
+        pixel_values_videos: As `pixel_values`, for videos.
+        video_grid_thw: As `image_grid_thw`, for videos.
+        mm_token_type_ids: Accepted because the processor returns it. The ids say the same.
+        rows: Pad to so many rows. The added rows add nothing to the loss or its gradient.
+        sizes: Pad to these sizes. By default, to the smallest bucket that fits.
+    """
+    images = split_patches(config, ("pixel_values", "image_grid_thw"), pixel_values, image_grid_thw)
+    videos = split_patches(
+        config, ("pixel_values_videos", "video_grid_thw"), pixel_values_videos, video_grid_thw
+    )
+    examples, real = split_rows(config, input_ids, attention_mask, labels, images, videos)
+    return _assemble(config, examples, list(real), rows, sizes)
+
+
+def collate(
+    config: Config,
+    examples: Sequence[Example],
+    *,
+    rows: int | None = None,
+    sizes: Sizes | None = None,
+) -> Batch:
+    """What `make_batch` gives, from encoded examples. Each is a row, padded on the right."""
+    real = [np.ones(len(example.input_ids), bool) for example in examples]
+    return _assemble(config, examples, real, rows, sizes)
+
+
+def batch_sizes(config: Config, data: Batch | Sequence[Example]) -> Sizes:
+    """The sizes that a batch has, or that `collate` would give these examples.
+
+    Hosts agree by taking the greatest of each size and passing the result as `sizes`.
+    """
+    if isinstance(data, dict):
+        seq, patches = data["input_ids"].shape[1], data["pixel_values"].shape[1]
+        return Sizes(seq, patches, data["cu_seqlens"].shape[1] - 1)
+    return _bucket(config, _needed(data, [len(example.input_ids) for example in data]))
+
+
+def abstract_batch(
+    config: Config, rows: int, seq: int, patches: int = 1024, segments: int = 8
+) -> Batch:
+    """A batch of `ShapeDtypeStruct`s with exactly these sizes, for planning with no data."""
+    if min(rows, seq, patches, segments) < 1 or patches % config.vision.patches_per_token:
+        raise AutoparError(
+            f"rows={rows}, seq={seq}, patches={patches} and segments={segments} must be positive, "
+            f"and patches a multiple of {config.vision.patches_per_token}."
+        )
+    shapes = {
+        "input_ids": (seq,),
+        "attention_mask": (seq,),
+        "position_ids": (seq, 3),
+        "targets": (seq,),
+        "vision_index": (seq,),
+        "pixel_values": (patches, config.vision.patch_dim),
+        "patch_positions": (patches, 2),
+        "cu_seqlens": (segments + 1,),
+    }
+    return {
+        name: jax.ShapeDtypeStruct((rows, *shape), "float32" if name == "pixel_values" else "int32")
+        for name, shape in shapes.items()
+    }
+
+
+def _needed(examples: Sequence[Example], lengths: Sequence[int]) -> Sizes:
+    by_row = [(*example.images, *example.videos) for example in examples]
+    return Sizes(
+        max(lengths, default=0),
+        max((sum(len(item.pixel_values) for item in row) for row in by_row), default=0),
+        max((sum(item.grid[0] for item in row) for row in by_row), default=0),
+    )
+
+
+def _bucket(config: Config, needed: Sizes) -> Sizes:
+    def grow(size: int, factor: int, least: int) -> int:
+        while size < least:
+            size *= factor
+        return size
+
+    # Spare segments cost next to nothing, so their buckets lie far apart.
+    return Sizes(
+        grow(64, 2, needed.seq),
+        grow(16 * config.vision.patches_per_token, 2, needed.patches),
+        grow(8, 8, needed.segments),
+    )
+
+
+def _assemble(
+    config: Config,
+    examples: Sequence[Example],
+    real: Sequence[NDArray[np.bool_]],
+    rows: int | None,
+    sizes: Sizes | None,
+) -> Batch:
+    needed = _needed(examples, [len(mask) for mask in real])
+    sizes = _bucket(config, needed) if sizes is None else Sizes(*map(int, sizes))
+    if any(need > size for need, size in zip(needed, sizes, strict=True)):
+        raise AutoparError(f"This batch needs {needed}, and does not fit in {sizes}.")
+    rows = len(examples) if rows is None else rows
+    if rows < len(examples):
+        raise AutoparError(f"rows={rows} is fewer than the {len(examples)} rows given.")
+
+    batch = {
+        name: np.full(array.shape, _PADDING.get(name, 0), array.dtype)
+        for name, array in abstract_batch(config, rows, *sizes).items()
+    }
+    for row, (example, mask) in enumerate(zip(examples, real, strict=True)):
+        try:
+            _fill(config, {name: array[row] for name, array in batch.items()}, example, mask)
+        except AutoparError as error:
+            raise AutoparError(f"Row {row} of the batch: {error}") from None
+    return batch
+
+
+def _fill(config: Config, row: Batch, example: Example, mask: NDArray[np.bool_]) -> None:
+    ids, labels, places = example.input_ids, example.labels, np.flatnonzero(mask)
+    for name, tokens in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
+        if (bad := (tokens < 0) | (tokens >= config.text.vocab_size)).any():
+            raise AutoparError(
+                f"{name} holds {tokens[bad][0]}, which is outside the vocabulary of "
+                f"{config.text.vocab_size}. Is the tokenizer this model's?"
+            )
+    row["input_ids"][places] = ids
+    row["attention_mask"][places] = 1
+    row["targets"][places[:-1]] = labels[1:]
+
+    merge, group = config.vision.spatial_merge_size, config.vision.patches_per_token
+    token = position = patch = segment = 0
+    for start, item in _vision_spans(config, example):
+        time, height, width = item.grid
+        row["position_ids"][places[token:start]] = position + np.arange(start - token)[:, None]
+        position += start - token
+
+        cells = np.indices((time, height // merge, width // merge)).reshape(3, -1).T
+        token = start + len(cells)
+        row["position_ids"][places[start:token]] = position + cells
+        row["vision_index"][places[start:token]] = patch // group + np.arange(len(cells))
+        position += cells.max() + 1
+
+        # The patches of one token lie together: the cell's corner, plus a place within the cell.
+        within = np.indices((merge, merge)).reshape(2, -1).T
+        patches = slice(patch, patch + len(item.pixel_values))
+        row["pixel_values"][patches] = item.pixel_values
+        row["patch_positions"][patches] = (merge * cells[:, None, 1:] + within).reshape(-1, 2)
+        frame_ends = patch + height * width * np.arange(1, time + 1)
+        row["cu_seqlens"][segment + 1 : segment + 1 + time] = frame_ends
+        patch, segment = patches.stop, segment + time
+    row["position_ids"][places[token:]] = position + np.arange(len(ids) - token)[:, None]
+    row["cu_seqlens"][segment:] = patch  # the spare segments are empty
+
+
+def _vision_spans(config: Config, example: Example) -> list[tuple[int, Patches]]:
+    """The row's pictures and videos in order of appearance, each with its first token's index."""
+    spans = []
+    for kind, token_id, items in (
+        ("image", config.image_token_id, example.images),
+        ("video", config.video_token_id, example.videos),
+    ):
+        found = np.flatnonzero(example.input_ids == token_id)
+        counts = [len(item.pixel_values) // config.vision.patches_per_token for item in items]
+        runs = np.split(found, np.cumsum(counts)[:-1]) if items else []
+        if len(found) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
+            breaks = np.flatnonzero(np.diff(found) > 1) + 1
+            raise AutoparError(
+                f"the {kind} tokens come in runs of {[len(run) for run in np.split(found, breaks)]}"
+                f", but the grids call for {counts}. List the grids in order of appearance."
+            )
+        spans += [(int(run[0]), item) for run, item in zip(runs, items, strict=True)]
+    return sorted(spans, key=lambda span: span[0])

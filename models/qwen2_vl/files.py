@@ -1,0 +1,74 @@
+"""Finds a checkpoint's folder, on disk or on the Hugging Face hub, and reads its small files."""
+
+import importlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from autopar.errors import AutoparError
+
+PathLike = str | os.PathLike[str]
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# What a checkpoint needs beside its config and weights in order to be used.
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "video_preprocessor_config.json",
+    "vocab.json",
+)
+
+
+def optional_import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise AutoparError(
+            f"This needs the package {name}. Install it with `pip install 'autopar[models]'`."
+        ) from error
+
+
+def find_folder(source: PathLike, patterns: Sequence[str]) -> Path:
+    """`source` if it is a folder; else the hub's files of that id which match `patterns`."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise AutoparError(f"{source} is a file. Give the folder that holds {CONFIG}.")
+    if not (isinstance(source, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)):
+        raise AutoparError(
+            f"There is no folder {source}, and it is not a hub id like 'Qwen/Qwen2-VL-2B-Instruct'."
+        )
+    hub = optional_import("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(source, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's errors have no common base, and vary with its version
+        raise AutoparError(
+            f"There is no folder {source}, and the Hugging Face hub did not supply it: {error}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and a BOM
+    except OSError as error:
+        raise AutoparError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise AutoparError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(stored, dict):
+        raise AutoparError(f"{path} must hold a JSON object.")
+    return stored

@@ -1,0 +1,68 @@
+"""The pieces that both towers use. Weights are cast where they are used, one layer at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from autopar.models.qwen2_vl.weights import Params
+
+
+def widen(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def linear(equation: str, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    y = jnp.einsum(equation, x, weight.astype(x.dtype))
+    return y if bias is None else y + bias.astype(x.dtype)
+
+
+def rms_norm(params: Params, x: Array, eps: float) -> Array:
+    with jax.named_scope("norm"):
+        y = widen(x)
+        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps) * params["scale"]
+        return y.astype(x.dtype)
+
+
+def layer_norm(params: Params, x: Array, eps: float = 1e-6) -> Array:
+    with jax.named_scope("norm"):
+        y = widen(x)
+        y = y - jnp.mean(y, axis=-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
+        y = y * params["scale"] + params["bias"]
+        return y.astype(x.dtype)
+
+
+def frequencies(dim: int, theta: float) -> NDArray[np.float32]:
+    return (theta ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
+
+
+def rotary(
+    positions: Array, pair_frequencies: NDArray[np.float32], sections: Sequence[int]
+) -> tuple[Array, Array]:
+    """cos and sin, [batch, tokens, 1, dim], of `positions`, [batch, tokens, coordinates].
+
+    The first `sections[0]` pairs of a head turn with coordinate 0, the next with 1, and so on.
+    """
+    with jax.named_scope("rotary"):
+        turns_with = np.repeat(np.eye(len(sections), dtype=np.float32), sections, axis=1)
+        table = np.tile(turns_with * pair_frequencies, 2)
+        # Not a matmul, which accelerators would round to less than float32.
+        angles = jnp.sum(positions[..., None].astype(jnp.float32) * table, axis=2, keepdims=True)
+        return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    return (x * cos + jnp.concatenate([-second, first], axis=-1) * sin).astype(x.dtype)
+
+
+def scan_layers(
+    layer: Callable[[Array, Any], tuple[Array, Any]], x: Array, stacked: Any, remat: bool
+) -> tuple[Array, Any]:
+    # The loop already keeps XLA from merging the recomputation with the forward pass.
+    return jax.lax.scan(jax.checkpoint(layer, prevent_cse=False) if remat else layer, x, stacked)

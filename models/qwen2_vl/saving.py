@@ -1,0 +1,200 @@
+"""Writes a Hugging Face checkpoint, with one tensor of one layer on the host at a time."""
+
+import functools
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from autopar.errors import AutoparError
+from autopar.models.qwen2_vl.config import Config
+from autopar.models.qwen2_vl.files import COMPANIONS, CONFIG, INDEX, WEIGHTS, PathLike, find_folder
+from autopar.models.qwen2_vl.hf_config import config_to_hf
+from autopar.models.qwen2_vl.weights import Params, Weight, paired
+
+_FORMATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
+
+
+class _Entry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def save(
+    folder: PathLike,
+    config: Config,
+    params: Params,
+    *,
+    dtype: DTypeLike | None = None,
+    source: PathLike | None = None,
+    max_shard_bytes: int = 4 * 10**9,
+) -> None:
+    """Writes a checkpoint that `load` and transformers read, in place of any in `folder`.
+
+    The old checkpoint stays until the new one is complete on disk, and the folder has no
+    `config.json` while they change places. With several processes, all must call this; process 0
+    writes, and all raise if it fails.
+
+    Args:
+        folder: Where to write. It is made if need be.
+        config: The model's sizes.
+        params: Split over devices in any way, or on the host.
+        dtype: The type to store. By default, each leaf's own.
+        source: A folder or hub id whose tokenizer and preprocessor files are copied along.
+        max_shard_bytes: Weights that are larger go into several files with an index.
+    """
+    pairs = paired(config, params)
+    entries = [
+        _Entry(name, weight.stored_shape, np.dtype(leaf.dtype if dtype is None else dtype))
+        for weight, leaf in pairs
+        for name in weight.names
+    ]
+    for entry in entries:
+        if entry.dtype.name not in _FORMATS:
+            raise AutoparError(
+                f"Cannot store {entry.name} as {entry.dtype}. Use one of {', '.join(_FORMATS)}."
+            )
+
+    tensors = (tensor for weight, leaf in pairs for tensor in _fetch(weight, leaf))
+    failure = None
+    if jax.process_index() == 0:
+        try:
+            _write(Path(folder).expanduser(), config, entries, tensors, source, max_shard_bytes)
+        except (OSError, AutoparError) as error:
+            failure = error
+    failed = failure is not None
+    if jax.process_count() > 1:
+        for _ in tensors:  # every process joins every gather, also after a failure
+            pass
+        failed = bool(multihost_utils.broadcast_one_to_all(np.int32(failed)))
+    if failed:
+        cause = failure or "process 0 could not write it"
+        raise AutoparError(f"Cannot save the checkpoint in {folder}: {cause}") from failure
+
+
+def _fetch(weight: Weight, leaf: Any) -> Iterator[NDArray[Any]]:
+    """Brings a leaf to the host as its stored tensors, one by one."""
+    for layer in range(weight.layers) if weight.layers else [None]:
+        if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):
+            yield weight.to_stored(_gather(leaf, leaf.sharding, layer))
+        else:
+            yield weight.to_stored(np.array(leaf if layer is None else leaf[layer]))
+
+
+def _gather(leaf: jax.Array, sharding: NamedSharding, layer: int | None) -> NDArray[Any]:
+    # Explicit axes refuse to index a split dimension, so view the same shards under Auto axes.
+    mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    shards = [shard.data for shard in leaf.addressable_shards]
+    auto = NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+    with jax.set_mesh(mesh):
+        leaf = jax.make_array_from_single_device_arrays(leaf.shape, auto, shards)
+        return np.asarray(_whole_layer(mesh)(leaf, layer).addressable_data(0))
+
+
+@functools.lru_cache(maxsize=1)
+def _whole_layer(mesh: Mesh) -> Callable[[jax.Array, int | None], jax.Array]:
+    def pick(leaf: jax.Array, layer: jax.Array | None) -> jax.Array:
+        return leaf if layer is None else jnp.take(leaf, layer, axis=0, mode="clip")
+
+    return jax.jit(pick, out_shardings=NamedSharding(mesh, P()))
+
+
+def _write(
+    folder: Path,
+    config: Config,
+    entries: list[_Entry],
+    tensors: Iterator[NDArray[Any]],
+    source: PathLike | None,
+    max_shard_bytes: int,
+) -> None:
+    companions = [] if source is None else _companions(find_folder(source, COMPANIONS))
+    staging = folder / ".incomplete"
+    shutil.rmtree(staging, ignore_errors=True)  # left by a save that was killed
+    staging.mkdir(parents=True)
+    try:
+        for path in companions:
+            shutil.copyfile(path, staging / path.name)
+        _write_weights(staging, entries, tensors, max_shard_bytes)
+        largest = max(entries, key=lambda entry: entry.nbytes)
+        _write_json(staging / CONFIG, config_to_hf(config, largest.dtype.name))
+        for path in staging.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+
+    # The config goes first and comes last: no mixture of old and new files passes for whole.
+    old_shards = folder.glob("model-?????-of-?????.safetensors")
+    for path in (folder / CONFIG, folder / WEIGHTS, folder / INDEX, *old_shards):
+        path.unlink(missing_ok=True)
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == CONFIG):
+        path.replace(folder / path.name)
+    staging.rmdir()
+
+
+def _companions(folder: Path) -> list[Path]:
+    return [folder / name for name in COMPANIONS if (folder / name).is_file()]
+
+
+def _write_weights(
+    folder: Path, entries: list[_Entry], tensors: Iterator[NDArray[Any]], max_shard_bytes: int
+) -> None:
+    shards: list[list[_Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.nbytes > room:
+            shards.append([])
+            room = max_shard_bytes
+        shards[-1].append(entry)
+        room -= entry.nbytes
+    if len(shards) == 1:
+        _write_safetensors(folder / WEIGHTS, entries, tensors)
+        return
+    weight_map = {}
+    for number, shard in enumerate(shards, start=1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        _write_safetensors(folder / name, shard, tensors)
+        weight_map |= {entry.name: name for entry in shard}
+    total = sum(entry.nbytes for entry in entries)
+    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_safetensors(path: Path, entries: list[_Entry], tensors: Iterator[NDArray[Any]]) -> None:
+    """Streams the next tensors into a file. The library's writer wants them all in memory."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for entry in entries:
+        header[entry.name] = {
+            "dtype": _FORMATS[entry.dtype.name],
+            "shape": entry.shape,
+            "data_offsets": [offset, offset + entry.nbytes],
+        }
+        offset += entry.nbytes
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for entry in entries:
+            file.write(np.ascontiguousarray(next(tensors), entry.dtype).view(np.uint8).data)
+
+
+def _write_json(path: Path, contents: dict[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")

@@ -1,0 +1,216 @@
+"""One table of the model's weights, from which shapes, specs and checkpoint names all derive."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from autopar.errors import AutoparError
+from autopar.models.qwen2_vl.config import Config
+
+Params = dict[str, Any]
+MeshAxes = str | tuple[str, ...] | None
+
+# path in params | its axes | name in a checkpoint | its axes there, if they differ.
+# A name with {} is one tensor per layer; in params, these are stacked on a leading axis.
+_VISION = """
+patch_embed | pixels embed | patch_embed.proj.weight | embed pixels
+blocks/norm1/scale | embed | blocks.{}.norm1.weight
+blocks/norm1/bias | embed | blocks.{}.norm1.bias
+blocks/attn/qkv | embed three heads dim | blocks.{}.attn.qkv.weight | (three heads dim) embed
+blocks/attn/qkv_bias | three heads dim | blocks.{}.attn.qkv.bias | (three heads dim)
+blocks/attn/o | heads dim embed | blocks.{}.attn.proj.weight | embed (heads dim)
+blocks/attn/o_bias | embed | blocks.{}.attn.proj.bias
+blocks/norm2/scale | embed | blocks.{}.norm2.weight
+blocks/norm2/bias | embed | blocks.{}.norm2.bias
+blocks/mlp/up | embed mlp | blocks.{}.mlp.fc1.weight | mlp embed
+blocks/mlp/up_bias | mlp | blocks.{}.mlp.fc1.bias
+blocks/mlp/down | mlp embed | blocks.{}.mlp.fc2.weight | embed mlp
+blocks/mlp/down_bias | embed | blocks.{}.mlp.fc2.bias
+merger/norm/scale | embed | merger.ln_q.weight
+merger/norm/bias | embed | merger.ln_q.bias
+merger/up | group embed merged | merger.mlp.0.weight | merged (group embed)
+merger/up_bias | merged | merger.mlp.0.bias
+merger/down | merged hidden | merger.mlp.2.weight | hidden merged
+merger/down_bias | hidden | merger.mlp.2.bias
+"""
+_TEXT = """
+embed | vocab hidden | embed_tokens.weight
+layers/norm1/scale | hidden | layers.{}.input_layernorm.weight
+layers/attn/q | hidden heads dim | layers.{}.self_attn.q_proj.weight | (heads dim) hidden
+layers/attn/q_bias | heads dim | layers.{}.self_attn.q_proj.bias | (heads dim)
+layers/attn/k | hidden kv dim | layers.{}.self_attn.k_proj.weight | (kv dim) hidden
+layers/attn/k_bias | kv dim | layers.{}.self_attn.k_proj.bias | (kv dim)
+layers/attn/v | hidden kv dim | layers.{}.self_attn.v_proj.weight | (kv dim) hidden
+layers/attn/v_bias | kv dim | layers.{}.self_attn.v_proj.bias | (kv dim)
+layers/attn/o | heads dim hidden | layers.{}.self_attn.o_proj.weight | hidden (heads dim)
+layers/norm2/scale | hidden | layers.{}.post_attention_layernorm.weight
+layers/mlp/gate | hidden mlp | layers.{}.mlp.gate_proj.weight | mlp hidden
+layers/mlp/up | hidden mlp | layers.{}.mlp.up_proj.weight | mlp hidden
+layers/mlp/down | mlp hidden | layers.{}.mlp.down_proj.weight | hidden mlp
+norm/scale | hidden | norm.weight
+"""
+_HEAD = "head | vocab hidden | lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One leaf of params, and the checkpoint tensors that hold it."""
+
+    path: tuple[str, ...]
+    sizes: dict[str, int]  # the axes of one layer, in order
+    layers: int | None
+    names: tuple[str, ...]
+    stored_axes: tuple[tuple[str, ...], ...]  # each stored dimension is a group of axes
+    stored_shape: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*([] if self.layers is None else [self.layers]), *self.sizes.values())
+
+    @property
+    def stored_order(self) -> list[str]:
+        return [axis for group in self.stored_axes for axis in group]
+
+    def to_stored(self, layer: NDArray[Any]) -> NDArray[Any]:
+        order = [list(self.sizes).index(axis) for axis in self.stored_order]
+        return layer.transpose(order).reshape(self.stored_shape)
+
+
+def weights(config: Config) -> list[Weight]:
+    vision, text = config.vision, config.text
+    vision_sizes = {
+        "layers": vision.depth,
+        "pixels": vision.patch_dim,
+        "embed": vision.embed_dim,
+        "three": 3,
+        "heads": vision.num_heads,
+        "dim": vision.head_dim,
+        "mlp": int(vision.embed_dim * vision.mlp_ratio),
+        "group": vision.patches_per_token,
+        "merged": vision.patches_per_token * vision.embed_dim,
+        "hidden": text.hidden_size,
+    }
+    text_sizes = {
+        "layers": text.num_hidden_layers,
+        "vocab": text.vocab_size,
+        "hidden": text.hidden_size,
+        "heads": text.num_attention_heads,
+        "kv": text.num_key_value_heads,
+        "dim": text.head_dim,
+        "mlp": text.intermediate_size,
+    }
+
+    def parse(table: str, tower: str, prefix: str, sizes: dict[str, int]) -> Iterator[Weight]:
+        for row in table.strip().splitlines():
+            path, axes, name, *stored = row.split(" | ")
+            words = re.findall(r"\(.*?\)|\w+", stored[0] if stored else axes)
+            groups = tuple(tuple(word.strip("()").split()) for word in words)
+            shape = tuple(math.prod(sizes[axis] for axis in group) for group in groups)
+            if "pixels" in axes:  # stored as the kernel of a 3-D convolution
+                side = vision.patch_size
+                shape = (shape[0], vision.in_channels, vision.temporal_patch_size, side, side)
+            layers = sizes["layers"] if "{}" in name else None
+            names = tuple(prefix + name.format(layer) for layer in range(layers or 1))
+            own_sizes = {axis: sizes[axis] for axis in axes.split()}
+            yield Weight((tower, *path.split("/")), own_sizes, layers, names, groups, shape)
+
+    return [
+        *parse(_VISION, "vision", "visual.", vision_sizes),
+        *parse(_TEXT, "text", "model.", text_sizes),
+        *parse("" if config.tie_word_embeddings else _HEAD, "text", "", text_sizes),
+    ]
+
+
+def build_tree(config: Config, make_leaf: Callable[[Weight], Any]) -> Params:
+    """A tree with the structure of params."""
+    tree: Params = {}
+    for weight in weights(config):
+        *parents, name = weight.path
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = make_leaf(weight)
+    return tree
+
+
+def leaves_by_path(tree: Params) -> dict[tuple[str, ...], Any]:
+    return {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def paired(config: Config, params: Params) -> list[tuple[Weight, Any]]:
+    """Each weight with its leaf, once `params` is known to fit `config`."""
+    table, leaves = weights(config), leaves_by_path(params)
+    wanted = {weight.path: weight.shape for weight in table}
+    for path in wanted | leaves:
+        found = np.shape(leaves[path]) if path in leaves else None
+        if found != wanted.get(path):
+            raise AutoparError(
+                f"params does not fit the config at {'/'.join(path)}: it has {_describe(found)}, "
+                f"and the config calls for {_describe(wanted.get(path))}."
+            )
+    return [(weight, leaves[weight.path]) for weight in table]
+
+
+def _describe(shape: tuple[int, ...] | None) -> str:
+    return "nothing" if shape is None else f"shape {shape}"
+
+
+@functools.partial(jax.jit, static_argnames=("config", "dtype"))
+def init(config: Config, key: jax.Array, dtype: DTypeLike = jnp.float32) -> Params:
+    """Random params, drawn as transformers draws them. Works under `jit` and `eval_shape`."""
+    numbers = {weight.path: number for number, weight in enumerate(weights(config))}
+
+    def draw(weight: Weight) -> jax.Array:
+        with jax.named_scope(f"{weight.path[0]}/init"):
+            if len(weight.stored_shape) == 1:
+                return jnp.full(weight.shape, weight.path[-1] == "scale", dtype)
+            own_key = jax.random.fold_in(key, numbers[weight.path])
+            return (0.02 * jax.random.normal(own_key, weight.shape, jnp.float32)).astype(dtype)
+
+    return build_tree(config, draw)
+
+
+def param_specs(config: Config, tensor: MeshAxes = "model", fsdp: MeshAxes = None) -> Params:
+    """The usual hand recipe (Megatron's), as a `PartitionSpec` for every leaf of params.
+
+    Heads, MLP widths and the vocabulary are split over `tensor`, and the hidden width of every
+    matrix over `fsdp`. Either may be None. Layers are never split. A model with fewer than 4 K/V
+    heads keeps them whole over `tensor`, so that its axis may be larger than their number.
+    """
+    used = [
+        a for axes in (tensor, fsdp) for a in (axes if isinstance(axes, tuple) else [axes]) if a
+    ]
+    if len(set(used)) < len(used):
+        raise AutoparError(f"tensor={tensor!r} and fsdp={fsdp!r} must name different mesh axes.")
+    split = dict.fromkeys(("heads", "mlp", "merged", "vocab"), tensor)
+    if config.text.num_key_value_heads >= 4:
+        split["kv"] = tensor
+
+    def spec(weight: Weight) -> P:
+        is_matrix = len(weight.stored_shape) > 1
+        own = split | dict.fromkeys(("embed", "hidden"), fsdp if is_matrix else None)
+        return P(*([] if weight.layers is None else [None]), *map(own.get, weight.sizes))
+
+    return build_tree(config, spec)
+
+
+def to_hf(config: Config, params: Params) -> dict[str, NDArray[Any]]:
+    """Params, or their gradients, as NumPy arrays under the published checkpoints' names."""
+    tensors = {}
+    for weight, leaf in paired(config, params):
+        layers = np.asarray(leaf).reshape(-1, *weight.sizes.values())
+        tensors.update(zip(weight.names, map(weight.to_stored, layers), strict=True))
+    return tensors
