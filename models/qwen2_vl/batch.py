@@ -96,7 +96,7 @@ def batch_sizes(config: Config, data: Batch | Sequence[Example]) -> Sizes:
     if isinstance(data, dict):
         seq, patches = data["input_ids"].shape[1], data["pixel_values"].shape[1]
         return Sizes(seq, patches, data["cu_seqlens"].shape[1] - 1)
-    return _bucket(config, _needed(data, [len(example.input_ids) for example in data]))
+    return bucket(config, _needed(data, [len(example.input_ids) for example in data]))
 
 
 def abstract_batch(
@@ -133,7 +133,7 @@ def _needed(examples: Sequence[Example], lengths: Sequence[int]) -> Sizes:
     )
 
 
-def _bucket(config: Config, needed: Sizes) -> Sizes:
+def bucket(config: Config, needed: Sizes) -> Sizes:
     def grow(size: int, factor: int, least: int) -> int:
         while size < least:
             size *= factor
@@ -155,7 +155,7 @@ def _assemble(
     sizes: Sizes | None,
 ) -> Batch:
     needed = _needed(examples, [len(mask) for mask in real])
-    sizes = _bucket(config, needed) if sizes is None else Sizes(*map(int, sizes))
+    sizes = bucket(config, needed) if sizes is None else Sizes(*map(int, sizes))
     if any(need > size for need, size in zip(needed, sizes, strict=True)):
         raise AutoparError(f"This batch needs {needed}, and does not fit in {sizes}.")
     rows = len(examples) if rows is None else rows

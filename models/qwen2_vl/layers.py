@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from autopar.models.qwen2_vl.weights import Params
 
 
-def widen(x: Array) -> Array:
+def _widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
@@ -23,18 +23,18 @@ def linear(equation: str, x: Array, weight: Array, bias: Array | None = None) ->
 
 def rms_norm(params: Params, x: Array, eps: float) -> Array:
     with jax.named_scope("norm"):
-        y = widen(x)
-        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps) * params["scale"]
-        return y.astype(x.dtype)
+        return jnp.astype(_unit_rms(_widen(x), eps) * params["scale"], x.dtype)
 
 
 def layer_norm(params: Params, x: Array, eps: float = 1e-6) -> Array:
     with jax.named_scope("norm"):
-        y = widen(x)
-        y = y - jnp.mean(y, axis=-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + eps)
-        y = y * params["scale"] + params["bias"]
-        return y.astype(x.dtype)
+        y = _widen(x)
+        y = _unit_rms(y - jnp.mean(y, axis=-1, keepdims=True), eps)
+        return jnp.astype(y * params["scale"] + params["bias"], x.dtype)
+
+
+def _unit_rms(x: Array, eps: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 def frequencies(dim: int, theta: float) -> NDArray[np.float32]:

@@ -168,7 +168,7 @@ def _write_weights(
     if len(shards) == 1:
         _write_safetensors(folder / WEIGHTS, entries, tensors)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, start=1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_safetensors(folder / name, shard, tensors)

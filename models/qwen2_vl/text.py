@@ -77,7 +77,7 @@ def head(config: TextConfig, params: Params, x: Array) -> Array:
     """Logits, in at least float32."""
     with jax.named_scope("text/head"):
         x = rms_norm(params["norm"], x, config.rms_norm_eps)
-        table = params.get("head", params["embed"]).astype(x.dtype)
+        table = params["head" if "head" in params else "embed"].astype(x.dtype)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.einsum("...m,vm->...v", x, table, preferred_element_type=wide)
 

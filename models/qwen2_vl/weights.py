@@ -195,7 +195,7 @@ def param_specs(config: Config, tensor: MeshAxes = "model", fsdp: MeshAxes = Non
     ]
     if len(set(used)) < len(used):
         raise AutoparError(f"tensor={tensor!r} and fsdp={fsdp!r} must name different mesh axes.")
-    split = dict.fromkeys(("heads", "mlp", "merged", "vocab"), tensor)
+    split: dict[str, MeshAxes] = dict.fromkeys(("heads", "mlp", "merged", "vocab"), tensor)
     if config.text.num_key_value_heads >= 4:
         split["kv"] = tensor
 
@@ -209,7 +209,7 @@ def param_specs(config: Config, tensor: MeshAxes = "model", fsdp: MeshAxes = Non
 
 def to_hf(config: Config, params: Params) -> dict[str, NDArray[Any]]:
     """Params, or their gradients, as NumPy arrays under the published checkpoints' names."""
-    tensors = {}
+    tensors: dict[str, NDArray[Any]] = {}
     for weight, leaf in paired(config, params):
         layers = np.asarray(leaf).reshape(-1, *weight.sizes.values())
         tensors.update(zip(weight.names, map(weight.to_stored, layers), strict=True))
