@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -33,6 +34,7 @@ def define(
     *,
     multiple_results: bool = False,
     lift: Lift = shift_axis,
+    on_cpu: Callable[..., Any] | None = None,
 ) -> Primitive:
     """Make a primitive that runs eagerly, lowers and batches.
 
@@ -42,6 +44,7 @@ def define(
         result_types: the same function on types. Deriving each result from an operand with
             `like` keeps its sharding and its varying mesh axes.
         lift: the operands and params of the op once every operand has a new leading dimension.
+        on_cpu: takes the place of `compute` on CPU.
     """
     primitive = Primitive(name)
     primitive.multiple_results = multiple_results
@@ -49,12 +52,14 @@ def define(
     primitive.def_abstract_eval(result_types)
     if compute is not None:
         mlir.register_lowering(primitive, partial(lower, compute))
+    if on_cpu is not None:
+        mlir.register_lowering(primitive, partial(lower, on_cpu), platform="cpu")
 
-    def batch(axis: Any, operands: Operands, dims: Sequence[int | None], **params: Any) -> Any:
+    def batch(mapped: Any, operands: Operands, dims: Sequence[int | None], **params: Any) -> Any:
         dim = None if all(d is None for d in dims) else 0
         if dim == 0:
             leading = [
-                batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis)
+                batching.bdim_at_front(x, d, mapped.size, mapped.explicit_mesh_axis)
                 for x, d in zip(operands, dims, strict=True)
             ]
             operands, lifted = lift(leading, params)
@@ -130,6 +135,11 @@ def whole_along(x: Array, axis: int) -> Array:
     return whole
 
 
+def widened(dtype: Any) -> Any:
+    """The type to accumulate in: float32, or `dtype` if that is wider."""
+    return dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
 def no_tangent(x: Array) -> ad.Zero:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
@@ -141,6 +151,13 @@ def as_array(op: str, name: str, x: ArrayLike) -> Array:
         raise AutoparError(f"{op}: {name} must be an array, not {type(x).__name__}.") from error
 
 
+def as_real(op: str, x: ArrayLike) -> Array:
+    x = as_array(op, "x", x)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
+        raise AutoparError(f"{op}: x is {x.dtype}, which has no order. Pass real numbers.")
+    return x
+
+
 def as_int(op: str, name: str, value: Any) -> int:
     try:
         return operator.index(value)
@@ -148,6 +165,12 @@ def as_int(op: str, name: str, value: Any) -> int:
         raise AutoparError(
             f"{op}: {name} must be a Python int, not {value!r}. Under jit, make it static."
         ) from error
+
+
+def as_flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise AutoparError(f"{op}: {name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def as_axis(op: str, axis: Any, shape: Sequence[int]) -> int:

@@ -1,7 +1,7 @@
 """Flash attention in plain JAX: the CPU's kernel, and every other platform's fallback.
 
-One loop visits the (query block, key block) pairs in which some query sees some key. Inside,
-a query block is `[kv_heads, group * block, dim]`, so a K/V head meets its whole group in one matmul.
+One loop visits the (query block, key block) pairs in which some query sees some key. A query
+block is `[kv_heads, group * block, dim]`, so a K/V head meets its whole group in one matmul.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from autopar.ops.attention.mask import Mask, live_blocks, pad_mask, pad_tokens, visible
+from autopar.ops.primitive import widened
 
 BLOCK = 256
 
@@ -24,7 +25,7 @@ def forward(
     q: Array, k: Array, v: Array, mask: Mask, *, scale: float, causal: bool, lockstep: bool = False
 ) -> tuple[Array, Array]:
     """`(out, lse)` for `[batch, tokens, heads, dim]`. See `_sweep` for `lockstep`."""
-    wide = jnp.promote_types(q.dtype, jnp.float32)
+    wide = widened(q.dtype)
 
     def visit(queries: Arrays, keys: Arrays, seen: Array, sums: Arrays, _: Arrays) -> Any:
         (q,), (k, v), (out, total, peak) = queries, keys, sums
@@ -59,7 +60,7 @@ def backward(
     lockstep: bool = False,
 ) -> tuple[Array, Array, Array]:
     """`(dq, dk, dv)`, recomputing each block's weights from `lse`."""
-    wide = jnp.promote_types(q.dtype, jnp.float32)
+    wide = widened(q.dtype)
 
     def visit(queries: Arrays, keys: Arrays, seen: Array, q_sums: Arrays, k_sums: Arrays) -> Any:
         (q, dout, lse, delta), (k, v), (dq,), (dk, dv) = queries, keys, q_sums, k_sums
@@ -166,5 +167,4 @@ def _put(arrays: Arrays, index: Any, blocks: Arrays) -> Arrays:
 
 def _dot(equation: str, a: Array, b: Array) -> Array:
     """A matmul in `b`'s precision that accumulates in float32 or wider."""
-    wide = jnp.promote_types(b.dtype, jnp.float32)
-    return jnp.einsum(equation, a.astype(b.dtype), b, preferred_element_type=wide)
+    return jnp.einsum(equation, a.astype(b.dtype), b, preferred_element_type=widened(b.dtype))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from autopar.errors import AutoparError
 from autopar.ops.attention.mask import NO_KEY
 from autopar.ops.attention.primitives import flash_attention_p, flash_attn_unpadded_p
-from autopar.ops.primitive import as_array, bind
+from autopar.ops.primitive import as_array, as_flag, bind
 
 
 def flash_attention(
@@ -112,8 +112,6 @@ def _checked_qkv(op: str, q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Arr
 
 
 def _checked_params(op: str, scale: Any, causal: Any, dim: int) -> dict[str, Any]:
-    if not isinstance(causal, bool | np.bool_):
-        raise AutoparError(f"{op}: causal must be True or False, not {causal!r}.")
     try:
         factor = dim**-0.5 if scale is None else float(scale)
     except (TypeError, ValueError):
@@ -123,7 +121,7 @@ def _checked_params(op: str, scale: Any, causal: Any, dim: int) -> dict[str, Any
             f"{op}: scale must be a finite Python number, not {scale!r}. "
             "To scale by a traced value, multiply q by it."
         )
-    return {"scale": factor, "causal": bool(causal)}
+    return {"scale": factor, "causal": as_flag(op, "causal", causal)}
 
 
 def _checked_integers(op: str, name: str, given: ArrayLike, batch: tuple[int, ...]) -> Array:

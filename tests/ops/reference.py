@@ -1,0 +1,66 @@
+"""The ops written the obvious way, for the tests to compare with."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_close(got, want, tolerance=2e-5):
+    got, want = jax.tree.leaves(got), jax.tree.leaves(want)
+    for a, b in zip(got, want, strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        np.testing.assert_allclose(np.float64(a), np.float64(b), tolerance, tolerance)
+
+
+def topk(x, k, axis=-1, largest=True):
+    order = jnp.argsort(-x if largest else x, axis=axis)
+    indices = jax.lax.slice_in_dim(order, 0, k, axis=axis % x.ndim)
+    return jnp.take_along_axis(x, indices, axis), indices
+
+
+def cummax(x, axis):
+    x = jnp.moveaxis(x, axis, -1)
+    n = x.shape[-1]
+    prefixes = jnp.where(np.tri(n, dtype=bool), x[..., None, :], -jnp.inf)
+    indices = n - 1 - prefixes[..., ::-1].argmax(-1)
+    return tuple(jnp.moveaxis(a, -1, axis) for a in (jnp.take_along_axis(x, indices, -1), indices))
+
+
+def cummin(x, axis):
+    values, indices = cummax(-x, axis)
+    return -values, indices
+
+
+def attention(q, k, v, seen, scale=None):
+    """Dense attention in float32, under a `[..., tq, tk]` mask."""
+    dtype, group = q.dtype, q.shape[-2] // k.shape[-2]
+    q, k, v = (jnp.float32(x) for x in (q, jnp.repeat(k, group, -2), jnp.repeat(v, group, -2)))
+    scores = jnp.einsum("...qhd,...khd->...hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    seen = seen[..., None, :, :]
+    weights = jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen
+    return jnp.einsum("...hqk,...khd->...qhd", weights, v).astype(dtype)
+
+
+def packed_mask(cu_q, cu_k, tq, tk, causal):
+    if np.ndim(cu_q) > 1:
+        return np.stack([packed_mask(*cu, tq, tk, causal) for cu in zip(cu_q, cu_k, strict=True)])
+    seen = np.zeros((tq, tk), bool)
+    for q0, q1, k0, k1 in zip(cu_q, cu_q[1:], cu_k, cu_k[1:], strict=False):
+        rows, columns = q1 - q0, k1 - k0
+        seen[q0:q1, k0:k1] = np.tri(rows, columns, columns - rows) if causal else True
+    return seen
+
+
+def with_gradients(f, *args):
+    """`f(*args)`, and the gradients of its first result against a fixed cotangent."""
+
+    def first(*args):
+        results = f(*args)
+        return jax.tree.leaves(results)[0], results
+
+    out, pullback, results = jax.vjp(first, *args, has_aux=True)
+    return results, pullback(jnp.zeros_like(out) + normal(*out.shape, seed=9, dtype=out.dtype))
