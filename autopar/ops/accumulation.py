@@ -1,5 +1,6 @@
 """`grad_merge`: one gradient from several micro-batches."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,21 +75,20 @@ def _cut(batch: Any, steps: int) -> Any:
                 f"grad_merge: {name} has shape {x.shape}{other}. Every array of the batch must "
                 "lead with its rows; pass anything else as a keyword argument."
             )
-        aval = jax.typeof(x)
-        rows, shards = x.shape[0], x.shape[0] // max(aval.sharding.shard_shape(x.shape)[0], 1)
+        aval, rows = jax.typeof(x), x.shape[0]
+        mesh, (split, *rest) = aval.sharding.mesh, spec_of(aval)
+        shards = math.prod(mesh.shape[axis] for axis in jax.tree.leaves(split))
         if rows == 0 or rows % (steps * shards):
             over = f" on each of {shards} shards" if shards > 1 else ""
             raise AutoparError(
                 f"grad_merge: the {rows} rows of {name} do not make {steps} equal micro-batches"
-                f"{over}. Use a multiple of {steps * max(shards, 1)} rows, or other steps."
+                f"{over}. Use a multiple of {steps * shards} rows, or other steps."
             )
-        sharding = None
-        if aval.sharding.mesh.explicit_axes:
-            split, *rest = spec_of(aval)
-            sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(split, None, *rest))
+        spec = PartitionSpec(split, None, *rest)
+        sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None
         shape = (rows // steps, steps, *x.shape[1:])
         cut.append(lax.reshape(x, shape, out_sharding=sharding).swapaxes(0, 1))
-    return tree.unflatten(cut)
+    return jax.tree.unflatten(tree, cut)
 
 
 def _check_params(params: Any) -> None:

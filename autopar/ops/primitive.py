@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import batching, mlir, xla
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -75,7 +75,7 @@ def lower(
     compute: Callable[..., Any], context: mlir.LoweringRuleContext, *values: Any, **params: Any
 ) -> Any:
     """Lower `compute` free of sharding types, which the op's own result types have settled."""
-    types = [*context.avals_in, *context.avals_out]
+    types: list[Any] = [*context.avals_in, *context.avals_out]
     mesh = next((t.sharding.mesh for t in types if t.sharding.mesh.explicit_axes), None)
 
     def run(*operands: Array) -> list[Array]:
@@ -138,10 +138,6 @@ def whole_along(x: Array, axis: int) -> Array:
 def widened(dtype: Any) -> Any:
     """The type to accumulate in: float32, or `dtype` if that is wider."""
     return dtype if jnp.dtype(dtype).itemsize >= 4 else jnp.dtype(jnp.float32)
-
-
-def no_tangent(x: Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
 def as_array(op: str, name: str, x: ArrayLike) -> Array:

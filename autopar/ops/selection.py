@@ -7,13 +7,14 @@ is the other's transpose, which gives every order of derivative in both modes.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from autopar.ops.primitive import bind, define, like, no_tangent, widened
+from autopar.ops.primitive import bind, define, like, widened
 
 
 def take(x: Array, indices: Array, *, axis: int) -> Array:
@@ -57,7 +58,7 @@ def define_derivatives(selector: Primitive, *, resizes: bool) -> tuple[Primitive
     def jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
         values, indices = selector.bind(*primals, **params)
         tangent = bind(tangent_p, *tangents, indices, axis=params["axis"])
-        return (values, indices), (tangent, no_tangent(indices))
+        return (values, indices), (tangent, ad.Zero(jax.typeof(indices).to_tangent_aval()))
 
     def transpose_tangent(g: Array, t: ad.UndefinedPrimal, indices: Array, *, axis: int) -> Any:
         size = {"size": t.aval.shape[axis]} if resizes else {}

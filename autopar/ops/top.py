@@ -37,7 +37,7 @@ def topk(x: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> tuple[Ar
     least, most = (0, x.shape[axis]) if x.ndim else (1, 1)
     if not least <= k <= most:
         raise AutoparError(
-            f"topk: k is {k}, but must be from {least} to {most} for axis {axis} of shape {x.shape}."
+            f"topk: k is {k}, but must be from {least} to {most} on axis {axis} of shape {x.shape}."
         )
     operand = whole_along(x, axis) if x.ndim else x.reshape(1)
     values, indices = topk_p.bind(operand, k=k, axis=axis, largest=largest)

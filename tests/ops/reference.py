@@ -1,8 +1,14 @@
 """The ops written the obvious way, for the tests to compare with."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+
+# These programs run once, on a few numbers: optimising the machine code would take far longer.
+quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normal(*shape, seed=0, dtype=np.float32):

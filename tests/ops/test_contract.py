@@ -1,4 +1,4 @@
-"""What every op promises: one equation each way, and the same numbers under every transformation."""
+"""What every op promises: one equation each way, and the same numbers however it is run."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from autopar import AutoparError, ops
 from tests.ops import reference
-from tests.ops.reference import assert_close, normal, with_gradients
+from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
 
 
 @dataclass
@@ -36,10 +36,10 @@ class Case:
 
     @cached_property
     def expected(self):
-        return jax.jit(lambda *args: with_gradients(self.reference, *args))(*self.args)
+        return quick_jit(lambda *args: with_gradients(self.reference, *args))(*self.args)
 
     def check(self, f, args=None):
-        got = jax.jit(lambda *args: with_gradients(f, *args))(*(args or self.args))
+        got = quick_jit(lambda *args: with_gradients(f, *args))(*(args or self.args))
         assert_close(got, self.expected)
         return got
 
@@ -180,7 +180,7 @@ def test_forward_mode_and_second_order(case):
         twice_reverse = jax.grad(lambda x: (jax.grad(loss)(x) * t).sum())(x)
         return slope(x), jax.grad(slope)(x), over_reverse, twice_reverse
 
-    assert_close(*jax.jit(lambda: (derivatives(case.op), derivatives(case.reference)))())
+    assert_close(*quick_jit(lambda: (derivatives(case.op), derivatives(case.reference)))())
 
 
 @each(ATTENTION)

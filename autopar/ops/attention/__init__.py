@@ -1,7 +1,16 @@
 """Flash attention. Users get the two functions; the rest serves the engine's attention rule."""
 
 from autopar.ops.attention.functions import flash_attention, flash_attn_unpadded
+from autopar.ops.attention.kernels import kernel_for
 from autopar.ops.attention.mask import Mask, mask_of
 from autopar.ops.attention.primitives import backward, forward
 
-__all__ = ["Mask", "backward", "flash_attention", "flash_attn_unpadded", "forward", "mask_of"]
+__all__ = [
+    "Mask",
+    "backward",
+    "flash_attention",
+    "flash_attn_unpadded",
+    "forward",
+    "kernel_for",
+    "mask_of",
+]

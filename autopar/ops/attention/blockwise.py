@@ -122,7 +122,8 @@ def _sweep(
 
     def row(inputs: Any, order: Array, count: Array, sums: Any) -> Any:
         def body(n: Array, sums: Any) -> Any:
-            return step(inputs, *jnp.divmod(order[n], k_blocks), sums)
+            (pair,) = _take((order,), n)
+            return step(inputs, lax.div(pair, k_blocks), lax.rem(pair, k_blocks), sums)
 
         return lax.fori_loop(0, count, body, sums)
 
@@ -155,14 +156,19 @@ def _from_blocks(x: Array, tokens: int) -> Array:
 def _take(arrays: Arrays, index: Any) -> Arrays:
     if isinstance(index, int):
         return tuple(x[index] for x in arrays)
-    return tuple(lax.dynamic_index_in_dim(x, index, keepdims=False) for x in arrays)
+    return tuple(
+        lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False) for x in arrays
+    )
 
 
 def _put(arrays: Arrays, index: Any, blocks: Arrays) -> Arrays:
     if isinstance(index, int):
         return tuple(block[None] for block in blocks)
     pairs = zip(arrays, blocks, strict=True)
-    return tuple(lax.dynamic_update_index_in_dim(x, block, index, 0) for x, block in pairs)
+    return tuple(
+        lax.dynamic_update_index_in_dim(x, block, index, 0, allow_negative_indices=False)
+        for x, block in pairs
+    )
 
 
 def _dot(equation: str, a: Array, b: Array) -> Array:

@@ -101,7 +101,8 @@ def _checked_qkv(op: str, q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Arr
         raise AutoparError(f"{got}. They must share their batch dimensions and a head dim above 0.")
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
         raise AutoparError(
-            f"{got}. The {q.shape[-2]} query heads must be a multiple of the {k.shape[-2]} K/V heads."
+            f"{got}. The {q.shape[-2]} query heads must be a multiple of the "
+            f"{k.shape[-2]} K/V heads."
         )
     if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
         raise AutoparError(

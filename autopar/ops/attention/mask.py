@@ -60,12 +60,12 @@ def _segments(cu_seqlens: Array, index: Array, outside: int) -> Array:
     return jnp.where((passed > 0) & (passed < bounds), passed - 1, outside)
 
 
-def visible(mask: Mask, causal: bool) -> Array:
-    """Whether each query sees each key: bool `[*batch, tq, tk]`."""
-    seen = mask.q_segment[..., :, None] == mask.k_segment[..., None, :]
-    if causal:
-        seen &= mask.k_position[..., None, :] <= mask.q_position[..., :, None]
-    return seen
+def visible(mask: Mask, causal: bool, keys_first: bool = False) -> Array:
+    """Whether each query sees each key: bool `[*batch, tq, tk]`, or its transpose."""
+    rows, columns = np.s_[..., :, None], np.s_[..., None, :]
+    queries, keys = (columns, rows) if keys_first else (rows, columns)
+    seen = mask.q_segment[queries] == mask.k_segment[keys]
+    return seen & (mask.k_position[keys] <= mask.q_position[queries]) if causal else seen
 
 
 def pad_tokens(x: Array, block: int, value: float = 0) -> Array:

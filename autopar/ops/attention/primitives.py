@@ -13,7 +13,7 @@ from jax.interpreters import ad, mlir
 from autopar.errors import AutoparError
 from autopar.ops.attention.kernels import lower_attention
 from autopar.ops.attention.mask import Mask
-from autopar.ops.primitive import bind, define, like, no_tangent, spec_of
+from autopar.ops.primitive import bind, define, like, spec_of
 
 
 def _forward_types(q: ShapedArray, *_: ShapedArray, **params: Any) -> list[ShapedArray]:
@@ -25,12 +25,12 @@ def _backward_types(*operands: ShapedArray, **params: Any) -> list[ShapedArray]:
 
 
 def _define_pair(op: str) -> tuple[Primitive, Primitive]:
-    """`op`: (q, k, v, *mask) -> (out, lse), and its gradient: (..., out, lse, dout) -> dq, dk, dv."""
+    """`op`: (q, k, v, *mask) -> (out, lse), and `op_grad`: (..., out, lse, dout) -> dq, dk, dv."""
     forward_p = define(op, None, _forward_types, multiple_results=True)
     backward_p = define(f"{op}_grad", None, _backward_types, multiple_results=True)
     for primitive in (forward_p, backward_p):
         mlir.register_lowering(primitive, partial(lower_attention, primitive.name, "cpu"))
-        for platform in ("cuda", "tpu"):
+        for platform in ("cuda", "rocm", "tpu"):
             rule = partial(lower_attention, primitive.name, platform)
             mlir.register_lowering(primitive, rule, platform=platform)
 
@@ -40,18 +40,25 @@ def _define_pair(op: str) -> tuple[Primitive, Primitive]:
             "forward-mode or second derivative. For those, use jax.nn.dot_product_attention."
         )
 
-    # The tangent of `out` exists only to be transposed into the gradient op. Unlike a custom_vjp,
+    # The tangents exist only to be transposed into the gradient op. Unlike a custom_vjp,
     # this leaves no wrapper around the forward equation, and the refusal can name the op.
-    tangent_p = define(f"{op}_jvp", refuse, lambda q, *_, **params: like(q))
+    tangent_p = define(f"{op}_jvp", refuse, _forward_types, multiple_results=True)
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
         out, lse = forward_p.bind(*primals, **params)
         wrt = tuple(i for i in range(3) if not isinstance(tangents[i], ad.Zero))
         moved = [tangents[i] for i in wrt]
-        tangent = bind(tangent_p, *primals, out, lse, *moved, wrt=wrt, **params)
-        return (out, lse), (tangent, no_tangent(lse))
+        return (out, lse), bind(tangent_p, *primals, out, lse, *moved, wrt=wrt, **params)
 
-    def transpose(dout: Any, *operands: Any, wrt: tuple[int, ...], **params: Any) -> list[Any]:
+    def transpose(
+        cotangents: Any, *operands: Any, wrt: tuple[int, ...], **params: Any
+    ) -> list[Any]:
+        dout, dlse = cotangents
+        if not isinstance(dlse, ad.Zero):
+            raise AutoparError(
+                f"{op} has no derivative through its log-sum-exp, by which attention over a split "
+                "sequence merges its parts. Take the gradient inside the parallelized function."
+            )
         if isinstance(dout, ad.Zero):
             return [None] * len(operands)
         saved, moved = operands[: -len(wrt)], operands[-len(wrt) :]
@@ -77,8 +84,8 @@ def forward(
 ) -> tuple[Array, Array]:
     """Attention under any Mask, by the platform's kernel: `(out, lse)`.
 
-    A query that sees no key has `out` 0 and `lse` -inf. `lse` carries no derivative: code that
-    merges chunks by it differentiates with `backward`.
+    A query that sees no key has `out` 0 and `lse` -inf. A derivative through `lse` is refused:
+    code that merges chunks by it differentiates with `backward`.
     """
     out, lse = bind(masked_attention_p, q, k, v, *mask, scale=scale, causal=causal)
     return out, lse
@@ -96,7 +103,7 @@ def backward(
     scale: float,
     causal: bool,
 ) -> tuple[Array, Array, Array]:
-    """`(dq, dk, dv)`. With one chunk of the keys, and `out` and `lse` of all, that chunk's share."""
+    """`(dq, dk, dv)`. Given one chunk of the keys, and `out` and `lse` of all, its share."""
     operands = (q, k, v, *mask, out, lse, dout)
     dq, dk, dv = bind(masked_attention_grad_p, *operands, scale=scale, causal=causal)
     return dq, dk, dv

@@ -1,0 +1,191 @@
+"""The accelerator kernels, as far as a CPU can check them: interpreted values, and lowering."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from autopar import AutoparWarning, ops
+from autopar.ops import attention
+from autopar.ops.attention import blockwise, kernel_for, kernels, library, mask_of, triton
+from tests.ops import reference
+from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+
+PALLAS = [partial(f, interpret=True) for f in (triton.forward, triton.backward)]
+SPLASH = [partial(f, interpret=True) for f in (library.splash_forward, library.splash_backward)]
+BLOCKWISE = blockwise.forward, blockwise.backward
+# Segments that are empty on one side, longer on either side, and followed by padding.
+CU_Q = np.array([[0, 10, 10, 30, 190], [0, 129, 140, 140, 140]])
+CU_K = np.array([[0, 0, 20, 130, 200], [0, 64, 210, 210, 210]])
+TQ, TK = 200, 210
+
+
+def operands(dim, dtype, tq=TQ, tk=TK):
+    shapes = (2, tq, 4, dim), (2, tk, 2, dim), (2, tk, 2, dim)
+    return [normal(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
+
+
+def check(kernel, qkv, op, mask_operands, seen, causal, chunks):
+    """Compare with dense attention, taking the keys in `chunks` as ring attention does."""
+    (forward, backward), params = kernel, {"scale": 0.125, "causal": causal}
+
+    def run(q, k, v):
+        mask = mask_of(op, mask_operands, (2,), q.shape[1], k.shape[1])
+        cut = [jnp.stack(jnp.split(x, chunks, 1)) for x in (k, v, *mask[2:])]
+
+        def over_chunks(f, *saved):
+            return jax.lax.map(
+                lambda c: f(q, *c[:2], type(mask)(*mask[:2], *c[2:]), *saved, **params), cut
+            )
+
+        outs, lses = over_chunks(forward)
+        lse = jax.nn.logsumexp(lses, 0)
+        shares = jnp.where(lses == -jnp.inf, 0, jnp.exp(lses - lse))
+        out = (outs * shares[..., None]).sum(0).astype(q.dtype)
+        dq, dk, dv = over_chunks(backward, out, lse, normal(*q.shape, seed=9, dtype=q.dtype))
+        return lse, (out, dq.sum(0), jnp.concatenate(dk, 1), jnp.concatenate(dv, 1))
+
+    dense = partial(with_gradients, partial(reference.attention, seen=seen, scale=0.125))
+    lse, got = quick_jit(run)(*qkv)
+    assert_close(got, quick_jit(dense)(*qkv), 2e-5 if qkv[0].dtype == np.float32 else 3e-2)
+    np.testing.assert_array_equal(
+        np.isneginf(lse).all(-1), ~np.broadcast_to(seen.any(-1), lse.shape[:2])
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dim", "dtype", "causal", "chunks"),
+    [
+        pytest.param(PALLAS, 80, np.float32, True, 2, id="pallas-80-causal-chunks"),
+        pytest.param(PALLAS, 64, jnp.bfloat16, False, 1, id="pallas-64-bf16"),
+        pytest.param(PALLAS, 128, jnp.bfloat16, True, 1, id="pallas-128-bf16-causal"),
+        pytest.param(PALLAS, 12, np.float32, False, 1, id="pallas-12"),
+        pytest.param(SPLASH, 80, np.float32, False, 2, id="splash-80-chunks"),
+        pytest.param((attention.forward, attention.backward), 8, np.float32, True, 2, id="ring"),
+    ],
+)
+def test_packed_values_and_gradients(kernel, dim, dtype, causal, chunks):
+    seen = reference.packed_mask(CU_Q, CU_K, TQ, TK, causal)
+    check(kernel, operands(dim, dtype), "flash_attn_unpadded", (CU_Q, CU_K), seen, causal, chunks)
+
+
+def test_splash_aligns_its_causal_mask_at_the_end():
+    seen = np.tri(100, TK, TK - 100, dtype=bool)
+    check(SPLASH, operands(64, jnp.bfloat16, tq=100), "flash_attention", (), seen, True, 1)
+
+
+@pytest.mark.parametrize("kernel", [PALLAS, BLOCKWISE], ids=["pallas", "blockwise"])
+def test_masked_blocks_are_never_read(kernel):
+    """A block that was computed and then masked would spread its NaN, as 0 * NaN."""
+    forward, backward = (partial(f, scale=1.0, causal=True) for f in kernel)
+    q = normal(2, 512, 1, 16)
+    v = q.copy()
+    v[0, :256] = v[1, 256:] = np.nan  # another segment in row 0, the future in row 1
+    ids = np.stack([np.arange(512) // 256, np.zeros(512, int)])
+
+    @quick_jit
+    def run(q, v, ids):
+        mask = mask_of("flash_attention", [ids], (2,), 512, 512)
+        out, lse = forward(q, q, v, mask)
+        dq, dk, _ = backward(q, q, v, mask, out, lse, q)
+        return out, dq, dk
+
+    out, dq, dk = run(q, v, ids)
+    assert np.isfinite([out[0, 256:], dq[0, 256:], dk[0, 256:], out[1, :256], dq[1, :256]]).all()
+
+
+def packed(q, k, v):
+    return ops.flash_attn_unpadded(q, k, v, CU_Q[0], CU_K[0])
+
+
+causal_attention = partial(ops.flash_attention, causal=True)
+
+
+def lowered(f, platform, dim=80, dtype=jnp.bfloat16, sharding=None):
+    qkv = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in operands(dim, dtype)]
+    step = jax.jit(jax.value_and_grad(lambda *qkv: f(*qkv).sum(dtype=float), (0, 1, 2)))
+    return step.trace(*qkv).lower(lowering_platforms=(platform,)).as_text()
+
+
+CALLS = {"cuda": "@__gpu$xla.gpu.triton(", "tpu": "@tpu_custom_call("}
+
+
+@pytest.mark.parametrize("platform", CALLS)
+@pytest.mark.parametrize(("f", "dim"), [(packed, 80), (causal_attention, 128)])
+def test_one_kernel_forward_and_two_backward(platform, f, dim):
+    assert lowered(f, platform, dim).count(CALLS[platform]) == 3
+
+
+@pytest.mark.parametrize("platform", CALLS)
+@pytest.mark.parametrize(("kind", "check_vma"), [(AxisType.Auto, False), (AxisType.Explicit, True)])
+def test_kernels_lower_inside_shard_map_on_an_abstract_mesh(platform, kind, check_vma):
+    mesh, spec = AbstractMesh((2, 2), ("x", "y"), (kind, kind)), P("x", None, "y")
+    f = jax.shard_map(packed, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = lowered(f, platform, 64, sharding=NamedSharding(mesh, spec))
+    assert text.count(CALLS[platform]) == 3
+
+
+@pytest.mark.parametrize("platform", CALLS)
+def test_kernels_lower_under_a_mesh_that_is_set(platform):
+    mesh = jax.make_mesh((2,), ("x",))
+    f = jax.shard_map(packed, in_specs=P("x"), out_specs=P("x"))
+    with jax.set_mesh(mesh):
+        text = lowered(f, platform, 64, sharding=NamedSharding(mesh, P("x")))
+    assert text.count(CALLS[platform]) == 3
+
+
+SPLIT = NamedSharding(AbstractMesh((2,), ("x",), (AxisType.Auto,)), P("x"))
+
+
+@pytest.mark.parametrize(
+    ("f", "platform", "options", "reason"),
+    [
+        (packed, "cuda", {"dim": 256}, "head dims up to 128, not 256"),
+        (packed, "cuda", {"sharding": SPLIT}, "use parallelize or shard_map"),
+        (packed, "tpu", {"dtype": jnp.float16}, "not float16"),
+    ],
+)
+def test_a_case_that_a_kernel_cannot_take_falls_back_and_says_why(f, platform, options, reason):
+    with pytest.warns(AutoparWarning, match=f"blockwise kernel on {platform}: .*{reason}"):
+        assert CALLS[platform] not in lowered(f, platform, **options)
+
+
+def test_splash_does_not_run_forward_again_for_the_gradient():
+    def gradients(q):
+        mask = mask_of("flash_attention", (), (2,), TQ, TQ)
+        return library.splash_backward(q, q, q, mask, q, q[..., 0], q, scale=1.0, causal=True)
+
+    assert str(jax.make_jaxpr(gradients)(normal(2, TQ, 1, 64))).count("pallas_call[") == 2
+
+
+def test_kernel_for():
+    qkv, cu, causal = operands(64, jnp.bfloat16), [CU_Q, CU_K], {"scale": 1.0, "causal": True}
+    assert kernel_for("cpu", "flash_attention", qkv, causal) == ("blockwise", None)
+    assert kernel_for("cuda", "flash_attn_unpadded", qkv + cu, causal) == ("pallas", None)
+    assert kernel_for("tpu", "flash_attention", qkv, causal) == ("splash", None)
+    name, reason = kernel_for("tpu", "flash_attn_unpadded", qkv + cu, causal)
+    assert name == "blockwise" and "depends on the data" in reason
+
+
+def test_dense_attention_takes_cudnn_where_there_is_one(monkeypatch):
+    """With JAX's checks of the machine mocked. This shows the calls, not their values."""
+    square, causal = operands(64, jnp.bfloat16, TK), {"scale": 1.0, "causal": True}
+    assert kernel_for("cuda", "flash_attention", square, causal) == ("pallas", None)
+    cudnn = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(f"{cudnn}.check_compute_capability", lambda _: True)
+    monkeypatch.setattr(kernels, "_failure", kernels._failure.__wrapped__)  # no cached answers
+    assert kernel_for("cuda", "flash_attention", square, causal) == ("cudnn", None)
+    assert (
+        kernel_for("cuda", "flash_attention", [*square, np.zeros((2, TK))], causal)[0] == "pallas"
+    )
+    assert kernel_for("cuda", "flash_attention", operands(64, jnp.bfloat16), causal)[0] == "pallas"
+    text = lowered(ops.flash_attention, "cuda")
+    assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
