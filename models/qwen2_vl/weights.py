@@ -173,12 +173,22 @@ def init(config: Config, key: jax.Array, dtype: DTypeLike = jnp.float32) -> Para
     """Random params, drawn as transformers draws them. Works under `jit` and `eval_shape`."""
     numbers = {weight.path: number for number, weight in enumerate(weights(config))}
 
+    def normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return (0.02 * jax.random.normal(key, shape, jnp.float32)).astype(dtype)
+
     def draw(weight: Weight) -> jax.Array:
         with jax.named_scope(f"{weight.path[0]}/init"):
             if len(weight.stored_shape) == 1:
                 return jnp.full(weight.shape, weight.path[-1] == "scale", dtype)
             own_key = jax.random.fold_in(key, numbers[weight.path])
-            return (0.02 * jax.random.normal(own_key, weight.shape, jnp.float32)).astype(dtype)
+            if weight.layers is None:
+                return normal(own_key, weight.shape)
+            # XLA's CPU compiler takes many seconds over a draw with short last dimensions.
+            *leading, before, last = weight.sizes.values()
+            merge = list(weight.sizes)[-1] == "dim"
+            shape = (*leading, before * last) if merge else (*leading, before, last)
+            keys = jax.random.split(own_key, weight.layers)
+            return jnp.reshape(jax.lax.map(lambda key: normal(key, shape), keys), weight.shape)
 
     return build_tree(config, draw)
 

@@ -1,9 +1,11 @@
 """The tiny reference model with a tokenizer, and a small caption data set, made on demand."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -23,6 +25,9 @@ SPECIAL_TOKENS = [  # ids 248 to 255
 ]
 QUESTION = "What is it?"
 CAPTIONS = {"astronaut": "A pilot.", "cat": "A cat.", "coffee": "Coffee.", "rocket": "Lift-off."}
+
+# For programs that run once on tiny arrays, optimised machine code costs more than it saves.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def reference():

@@ -17,13 +17,13 @@ def test_cached_decoding_equals_the_full_forward_pass(tiny):
         "input_ids": np.hstack([prompt["input_ids"], more]),
         "attention_mask": np.hstack([prompt["attention_mask"], np.ones_like(more)]),
     }
-    wanted = jax.jit(qwen.forward, static_argnums=0)(
+    wanted = fixtures.quick_jit(qwen.forward, static_argnums=0)(
         CONFIG, params, qwen.make_batch(CONFIG, **whole)
     )
     wanted = np.asarray(wanted)
 
-    prefill = jax.jit(qwen.prefill, static_argnums=(0, 3))
-    step = jax.jit(qwen.decode_step, static_argnums=0, donate_argnums=2)
+    prefill = fixtures.quick_jit(qwen.prefill, static_argnums=(0, 3))
+    step = fixtures.quick_jit(qwen.decode_step, static_argnums=0, donate_argnums=2)
     logits, cache = prefill(CONFIG, params, qwen.make_batch(CONFIG, **prompt), 3)
     assert cache["keys"].shape == (2, 2, 64 + 3, 2, 16)
     np.testing.assert_allclose(logits, wanted[[0, 1], [16, 15]], atol=1e-4)
@@ -45,7 +45,7 @@ def test_a_step_keeps_the_types_of_a_bfloat16_cache(tiny):
 
 def test_sampling_draws_from_the_top_k_in_proportion():
     logits = np.log(np.tile(np.float32([0.1, 0.3, 0.05, 0.4, 0.15]), (4000, 1)))
-    sample = jax.jit(qwen.sample, static_argnames=("top_k", "temperature"))
+    sample = fixtures.quick_jit(qwen.sample, static_argnames=("top_k", "temperature"))
     assert set(sample(logits).tolist()) == {3}
     drawn = sample(logits, jax.random.key(0), top_k=2, temperature=0.5)
     shares = np.bincount(drawn, minlength=5) / 4000

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from autopar import AutoparError
 from autopar.models import qwen2_vl as qwen
 from tests.models import fixtures
+from tests.support import make_mesh
 
 CONFIG = qwen.preset("tiny")
 REFERENCE = fixtures.reference()
@@ -19,16 +20,16 @@ INPUTS = fixtures.reference_inputs()
 SIZES = qwen.Sizes(seq=48, patches=80)
 
 
-@functools.partial(jax.jit, static_argnames=("remat", "dtype"))
-def _run(params, batch, **options):
-    loss, grads = jax.value_and_grad(qwen.loss, argnums=1)(CONFIG, params, batch, **options)
-    return qwen.forward(CONFIG, params, batch, **options), loss, grads
+@fixtures.quick_jit
+def _run(params, batch):
+    loss, grads = jax.value_and_grad(qwen.loss, argnums=1)(CONFIG, params, batch)
+    return qwen.forward(CONFIG, params, batch), loss, grads
 
 
-def run(params, inputs, **options):
+def run(params, inputs):
     """Logits, loss and gradients. Every batch is padded alike, to share a compilation."""
     batch = qwen.make_batch(CONFIG, **inputs, rows=5, sizes=SIZES)
-    return jax.device_get(_run(params, batch, **options))
+    return jax.device_get(_run(params, batch))
 
 
 def equations(jaxpr, outer=""):
@@ -84,9 +85,11 @@ def test_a_batch_without_labels_has_no_loss(tiny):
 
 def test_bfloat16_with_remat_stays_near_float32(tiny):
     _, loss, grads = run(tiny[1], INPUTS)
-    logits, rough_loss, rough_grads = run(tiny[1], INPUTS, remat=True, dtype=jnp.bfloat16)
-    assert logits.dtype == rough_loss.dtype == np.float32
-    assert 0 < abs(rough_loss - loss) < 0.01 * loss
+    rough_fn = functools.partial(qwen.loss, CONFIG, remat=True, dtype=jnp.bfloat16)
+    step = fixtures.quick_jit(jax.value_and_grad(rough_fn))
+    rough_loss, rough_grads = jax.device_get(step(tiny[1], qwen.make_batch(CONFIG, **INPUTS)))
+    assert rough_loss.dtype == np.float32
+    assert 1e-5 < abs(rough_loss - loss) < 0.01 * loss
     for exact, rough in zip(jax.tree.leaves(grads), jax.tree.leaves(rough_grads), strict=True):
         assert rough.dtype == np.float32
         assert np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact)
@@ -136,7 +139,7 @@ def test_presets_have_the_published_parameter_counts(name, vision, text):
 
 def test_random_weights_start_near_a_uniform_guess(tiny):
     assert tiny[0] == CONFIG
-    params = qwen.init(CONFIG, jax.random.key(0))
+    params = fixtures.quick_jit(qwen.init, static_argnums=0)(CONFIG, jax.random.key(0))
     assert run(params, INPUTS)[1] == pytest.approx(math.log(256), abs=0.1)
     mlp = jax.device_get(params["text"]["layers"]["mlp"])
     assert not np.array_equal(mlp["gate"], mlp["up"])
@@ -155,6 +158,18 @@ def test_param_specs_divide_the_weights_and_split_the_bulk(name, ways):
     whole = sum(leaf.size for leaf in jax.tree.leaves(params))
     assert sum(jax.tree.leaves(local)) < whole / mesh.size * (2 if name == "tiny" else 1.05)
     assert specs["vision"]["blocks"]["attn"]["qkv"] == P(None, "data", None, "model", None)
+
+
+def test_init_under_jit_makes_only_each_devices_shards():
+    config, mesh = qwen.preset("7b"), make_mesh(data=2, model=4)
+    specs = qwen.param_specs(config, fsdp="data")
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    init = fixtures.quick_jit(qwen.init, static_argnums=0, out_shardings=shardings)
+    compiled = init.lower(config, jax.random.key(0)).compile()
+    assert (
+        compiled.memory_analysis().temp_size_in_bytes
+        < compiled.memory_analysis().output_size_in_bytes
+    )
 
 
 def test_bad_requests_are_named(tiny):

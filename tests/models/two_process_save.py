@@ -14,6 +14,7 @@ from tests.models.fixtures import TINY
 def main(address, folder, process):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
