@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-
 # These programs run once, on a few numbers: optimising the machine code would take far longer.
 quick_jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
