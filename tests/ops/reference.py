@@ -50,6 +50,24 @@ def attention(q, k, v, seen, scale=None):
     return jnp.einsum("...hqk,...khd->...qhd", weights, v).astype(dtype)
 
 
+def attention_with_gradients(q, k, v, seen, scale=None):
+    """`with_gradients` of `attention`, worked out in NumPy, which needs no compiling."""
+    dtype, kv_shape, scale = q.dtype, k.shape, scale or q.shape[-1] ** -0.5
+    dout, group = normal(*q.shape, seed=9, dtype=dtype), q.shape[-2] // k.shape[-2]
+    arrays = q, np.repeat(k, group, -2), np.repeat(v, group, -2), dout
+    q, k, v, dout = (np.float64(x).swapaxes(-2, -3) for x in arrays)
+    seen = seen[..., None, :, :]
+    scores = np.where(seen, q @ k.mT * scale, -1e30)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    weights *= seen / weights.sum(-1, keepdims=True)
+    dweights = dout @ v.mT
+    dscores = weights * (dweights - (weights * dweights).sum(-1, keepdims=True)) * scale
+    results = weights @ v, dscores @ k, dscores.mT @ q, weights.mT @ dout
+    out, dq, *repeated = (x.swapaxes(-2, -3) for x in results)
+    dk, dv = (x.reshape(*kv_shape[:-1], group, -1).sum(-2) for x in repeated)
+    return [x.astype(dtype) for x in (out, dq, dk, dv)]
+
+
 def packed_mask(cu_q, cu_k, tq, tk, causal):
     if np.ndim(cu_q) > 1:
         return np.stack([packed_mask(*cu, tq, tk, causal) for cu in zip(cu_q, cu_k, strict=True)])

@@ -21,8 +21,8 @@ def operands(batch, tq, tk, dtype=np.float32):
 
 
 def check(f, qkv, seen, scale=None, tolerance=2e-5):
-    dense = partial(reference.attention, seen=seen, scale=scale)
-    got, want = quick_jit(lambda *qkv: [with_gradients(g, *qkv) for g in (f, dense)])(*qkv)
+    got = quick_jit(partial(with_gradients, f))(*qkv)
+    want = reference.attention_with_gradients(*qkv, seen, scale)
     assert_close(got, want, tolerance)
 
 
@@ -51,10 +51,10 @@ def test_stock_jit_splits_the_batch_and_the_heads_without_gathering():
     mesh = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
     placed = jax.device_put(qkv, NamedSharding(mesh, P("x", None, "y")))
     f = partial(with_gradients, lambda *qkv: ops.flash_attn_unpadded(*qkv, cu, cu))
-    compiled = jax.jit(f).lower(*placed).compile()
+    compiled = quick_jit(f).lower(*placed).compile()
     assert "all-gather" not in compiled.as_text()
-    dense = partial(reference.attention, seen=reference.packed_mask(cu, cu, 300, 300, False))
-    assert_close(compiled(*placed), jax.jit(partial(with_gradients, dense))(*qkv))
+    seen = reference.packed_mask(cu, cu, 300, 300, False)
+    assert_close(compiled(*placed), reference.attention_with_gradients(*qkv, seen))
 
 
 def test_operands_that_are_shared_by_vmap_or_shard_map_get_summed_gradients():
@@ -63,7 +63,7 @@ def test_operands_that_are_shared_by_vmap_or_shard_map_get_summed_gradients():
     mapped = jax.vmap(ops.flash_attention, (0, None, None))
     split = jax.shard_map(mapped, mesh=mesh, in_specs=(P("x"), P(), P()), out_specs=P("x"))
     dense = jax.vmap(partial(reference.attention, seen=np.ones((5, 5), bool)), (0, None, None))
-    got, want = (jax.jit(partial(with_gradients, f))(q, k[0], v[0]) for f in (split, dense))
+    got, want = (quick_jit(partial(with_gradients, f))(q, k[0], v[0]) for f in (split, dense))
     assert_close(got, want)
 
 
@@ -85,7 +85,7 @@ def test_a_gradient_through_the_log_sum_exp_is_refused():
 
 def test_large_scores_do_not_overflow():
     q, k, v = operands([1], 3, 300)
-    want = jax.jit(reference.attention)(q * 1e4, k, v, np.ones((3, 300), bool))
+    want, *_ = reference.attention_with_gradients(q * 1e4, k, v, np.ones((3, 300), bool))
     assert_close(ops.flash_attention(q * 1e4, k, v), want)
 
 
@@ -102,7 +102,7 @@ def test_memory_is_linear_in_tokens():
 
     def temporaries(tokens):
         x, cu = jax.ShapeDtypeStruct((tokens, 4, 64), "float32"), np.array([0, tokens])
-        step = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(x, x, x, cu).compile()
+        step = quick_jit(jax.value_and_grad(loss, (0, 1, 2))).lower(x, x, x, cu).compile()
         return step.memory_analysis().temp_size_in_bytes
 
     short, long = temporaries(16_384), temporaries(4 * 16_384)

@@ -13,7 +13,7 @@ from autopar import AutoparWarning, ops
 from autopar.ops import attention
 from autopar.ops.attention import blockwise, kernel_for, kernels, library, mask_of, triton
 from tests.ops import reference
-from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
+from tests.ops.reference import assert_close, normal, quick_jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
@@ -51,9 +51,9 @@ def check(kernel, qkv, op, mask_operands, seen, causal, chunks):
         dq, dk, dv = over_chunks(backward, out, lse, normal(*q.shape, seed=9, dtype=q.dtype))
         return lse, (out, dq.sum(0), jnp.concatenate(dk, 1), jnp.concatenate(dv, 1))
 
-    dense = partial(with_gradients, partial(reference.attention, seen=seen, scale=0.125))
+    want = reference.attention_with_gradients(*qkv, seen, params["scale"])
     lse, got = quick_jit(run)(*qkv)
-    assert_close(got, quick_jit(dense)(*qkv), 2e-5 if qkv[0].dtype == np.float32 else 3e-2)
+    assert_close(got, want, 2e-5 if qkv[0].dtype == np.float32 else 3e-2)
     np.testing.assert_array_equal(
         np.isneginf(lse).all(-1), ~np.broadcast_to(seen.any(-1), lse.shape[:2])
     )

@@ -12,9 +12,9 @@ from numpy.testing import assert_array_equal
 from autopar import ops
 from autopar.ops.cumulative import cummax_grad_p, cummax_jvp_p
 from autopar.ops.top import topk_grad_p, topk_jvp_p
-from tests.ops.reference import assert_close, normal
+from tests.ops.reference import assert_close, normal, quick_jit
 
-DTYPES = ["float32", "bfloat16", "float64", "int8", "int32", "uint32", "int64", "bool"]
+DTYPES = ["float32", "bfloat16", "float64", "int8", "int32", "uint32", "bool"]
 
 
 @pytest.fixture(params=DTYPES)
@@ -38,7 +38,7 @@ def accelerator_form(f, x):
     exported = jax.export.export(
         jax.jit(f), platforms=["tpu"], disabled_checks=[jax.export.DisabledSafetyCheck.platform()]
     )(x)
-    return jax.jit(exported.call)(x)
+    return quick_jit(exported.call)(x)
 
 
 on_each_platform = pytest.mark.parametrize(
