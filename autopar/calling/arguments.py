@@ -1,0 +1,197 @@
+"""Sorts a call's arguments into static and dynamic ones, and finds what donation implies."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from autopar.errors import AutoparError
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Selection(NamedTuple):
+    """Some parameters of a function, however they are passed."""
+
+    numbers: tuple[int, ...]
+    names: tuple[str, ...]
+
+    def has_position(self, position: int, count: int) -> bool:
+        return position in self.numbers or position - count in self.numbers
+
+
+class Parameters:
+    """What a function's signature says, as far as it has one."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except (TypeError, ValueError):
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        kinds = [parameter.kind for parameter in parameters]
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._keywords = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        ]
+        self._any_position = inspect.Parameter.VAR_POSITIONAL in kinds
+        self._any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+
+    def check_names(self, names: Iterable[str], option: str) -> None:
+        for name in names:
+            if name not in self._keywords and not self._any_keyword:
+                raise AutoparError(
+                    f"{option} names {name!r}, but the function's keyword parameters are "
+                    f"{', '.join(self._keywords) or 'none'}."
+                )
+
+    def select(
+        self, option: str, numbers: int | Iterable[int], names: str | Iterable[str]
+    ) -> Selection:
+        numbers = (numbers,) if isinstance(numbers, int) else tuple(numbers or ())
+        names = (names,) if isinstance(names, str) else tuple(names or ())
+        self.check_names(names, f"{option}_argnames")
+        count = len(self.positional)
+        for number in numbers:
+            if not (-count <= number < count or self._any_position):
+                raise AutoparError(
+                    f"{option}_argnums has {number}, but the function has {count} positional parameters."
+                )
+        both = [(i, n) for i, n in enumerate(self.positional) if i in numbers or n in names]
+        return Selection(
+            tuple(dict.fromkeys((*numbers, *(i for i, _ in both)))),
+            tuple(dict.fromkeys((*names, *(n for _, n in both if n in self._keywords)))),
+        )
+
+
+class Static(NamedTuple):
+    """The static arguments of one call. Types count, since 1 == 1.0 == True."""
+
+    args: tuple[tuple[int, type, Any], ...] = ()
+    kwargs: tuple[tuple[str, type, Any], ...] = ()
+
+    def merge(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        merged = list(args)
+        for position, _, value in self.args:
+            merged.insert(position, value)
+        return tuple(merged), {**kwargs, **{name: value for name, _, value in self.kwargs}}
+
+
+def split_static(args: Args, kwargs: Kwargs, static: Selection) -> tuple[Args, Kwargs, Static]:
+    fixed = [static.has_position(position, len(args)) for position in range(len(args))]
+    found = Static(
+        tuple((i, type(x), x) for i, x in enumerate(args) if fixed[i]),
+        tuple((name, type(kwargs[name]), kwargs[name]) for name in static.names if name in kwargs),
+    )
+    for where, _, value in (*found.args, *found.kwargs):
+        try:
+            hash(value)
+        except TypeError as error:
+            raise AutoparError(
+                f"The static argument {where!r} is a {type(value).__name__}, which is not hashable. "
+                "Pass a tuple or a frozen dataclass, or make it dynamic."
+            ) from error
+    dynamic = tuple(x for x, is_static in zip(args, fixed, strict=True) if not is_static)
+    return dynamic, {name: x for name, x in kwargs.items() if name not in static.names}, found
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call without its arrays' contents. Leaves are those of `(args, kwargs)`, less statics."""
+
+    tree: PyTreeDef
+    static: Static
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    roots: tuple[str, ...]  # what errors call each dynamic positional argument
+    names: tuple[str, ...]  # and each leaf
+    positions: tuple[int, ...]  # of the dynamic positional arguments among all
+
+    @classmethod
+    def of(cls, args: Args, kwargs: Kwargs, static: Static, parameters: Parameters) -> Call:
+        fixed = [position for position, _, _ in static.args]
+        positions = tuple(i for i in range(len(args) + len(fixed)) if i not in fixed)
+        known = parameters.positional
+        roots = tuple(known[i] if i < len(known) else f"args[{i}]" for i in positions)
+        leaves, tree = jax.tree.flatten_with_path((args, kwargs))
+        names = tuple(
+            (root.key if side.idx else roots[root.idx]) + jax.tree_util.keystr(tuple(path))
+            for (side, root, *path), _ in leaves
+        )
+        types = tuple(_type_of(leaf, name) for (_, leaf), name in zip(leaves, names, strict=True))
+        return cls(tree, static, types, roots, names, positions)
+
+    def donated(self, selection: Selection) -> list[Subtree]:
+        args, kwargs = Subtree(self.tree, 0).children()
+        count, names = len(self.positions) + len(self.static.args), kwargs.tree.node_data()[1]  # type: ignore[index]
+        chosen = [selection.has_position(position, count) for position in self.positions]
+        chosen += [name in selection.names for name in names]
+        trees = (*args.children(), *kwargs.children())
+        return [tree for tree, is_donated in zip(trees, chosen, strict=True) if is_donated]
+
+
+def _type_of(leaf: Any, name: str) -> jax.ShapeDtypeStruct:
+    try:
+        aval = jax.typeof(leaf)
+    except TypeError as error:
+        raise AutoparError(
+            f"The argument {name} is a {type(leaf).__name__}, not an array. "
+            "List it in static_argnums or static_argnames."
+        ) from error
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise AutoparError(
+            f"The argument {name} is a {aval}. Pass an array, and return its new value."
+        )
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+class Subtree(NamedTuple):
+    tree: PyTreeDef
+    start: int  # the number of its first leaf
+
+    @property
+    def leaves(self) -> range:
+        return range(self.start, self.start + self.tree.num_leaves)
+
+    def children(self) -> Iterator[Subtree]:
+        start = self.start
+        for child in self.tree.children():
+            yield Subtree(child, start)
+            start += child.num_leaves
+
+
+def match_donated(
+    donated: Sequence[Subtree], arguments: Sequence[Any], results: Any
+) -> Mapping[int, int]:
+    """For each result leaf that replaces a donated leaf, which.
+
+    Whole arguments are matched first. What is left is tried in parts, for a function that takes
+    `(params, opt_state)` and returns `params, opt_state, loss`.
+    """
+    types, tree = jax.tree.flatten(results)
+    matched: dict[int, int] = {}
+
+    def alike(result: Subtree, argument: Subtree) -> bool:
+        return result.tree == argument.tree and all(
+            i not in matched
+            and (types[i].shape, types[i].dtype) == (arguments[j].shape, arguments[j].dtype)
+            for i, j in zip(result.leaves, argument.leaves, strict=True)
+        )
+
+    def visit(result: Subtree, waiting: list[Subtree]) -> None:
+        if found := next((argument for argument in waiting if alike(result, argument)), None):
+            waiting.remove(found)
+            matched.update(zip(result.leaves, found.leaves, strict=True))
+            return
+        for child in result.children():
+            visit(child, waiting)
+
+    waiting = list(donated)
+    while waiting:
+        visit(Subtree(tree, 0), waiting)
+        waiting = [child for argument in waiting for child in argument.children()]
+    return matched

@@ -1,0 +1,133 @@
+"""Everything that `parallelize` was told, and the way from there to a Plan."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.calling.arguments import Call, Parameters, Selection, match_donated
+from autopar.calling.pins import argument_specs, pin_ops, spread
+from autopar.errors import AutoparWarning
+from autopar.layouts.layout import Layout
+from autopar.layouts.mesh import AnyMesh, MeshShape
+from autopar.layouts.specs import Pin, read_pin, short_spec
+from autopar.plan import Plan, Settings
+from autopar.planning import saving, strategies
+from autopar.planning.graph import Boundary, Graph
+from autopar.planning.hardware import Machine
+from autopar.planning.memory import memory_usage
+from autopar.planning.schedule import Buffer
+from autopar.program.trace import Traced, trace
+from autopar.progress import planning_progress
+from autopar.spmd.rule import RuleTable
+from autopar.spmd.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Request:
+    fn: Callable[..., Any]
+    parameters: Parameters
+    mesh: AnyMesh
+    in_specs: Any
+    kwarg_specs: Mapping[str, Any]
+    out_specs: Any
+    settings: Settings
+    rules: RuleTable
+    saved: saving.SavedPlan | None
+    donate: Selection
+
+    def specs_of(self, call: Call) -> list[Any]:
+        return argument_specs(call, self.in_specs, self.kwarg_specs, self.parameters)
+
+    def plan(self, call: Call, arrived: Mapping[int, Layout]) -> tuple[Plan, Traced]:
+        """`arrived` has the layouts of the unpinned arguments that pin themselves."""
+        shape, specs, settings = MeshShape.of(self.mesh), self.specs_of(call), self.settings
+        pins = _read_pins(specs, call.types, [f"the spec for {name}" for name in call.names], shape)
+        pins |= {
+            i: Pin(a.dims, f"the sharding that {call.names[i]} has") for i, a in arrived.items()
+        }
+        traced = self._trace(call, pins)
+        program = traced.program
+        for value, name in zip(program.inputs, call.names, strict=False):
+            value.name = name
+        results, out_tree = jax.tree.flatten_with_path(traced.results)
+        out_specs = spread(self.out_specs, traced.results, "out_specs", "result")
+        names = [f"the spec for result{jax.tree_util.keystr(path)}" for path, _ in results]
+        boundary = Boundary(
+            pins,
+            _read_pins(out_specs, [result for _, result in results], names, shape),
+            match_donated(call.donated(self.donate), call.types, traced.results),
+        )
+        pin_ops(program, settings.op_specs, shape)
+        closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
+        on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
+        simplify(program, self.rules, shape, on_host)
+
+        graph, machine = (
+            Graph(program, boundary, self.rules, shape),
+            Machine(settings.hardware, self.mesh),
+        )
+        if self.saved:
+            schedule = saving.restore(self.saved, graph)
+            usage = memory_usage(schedule)
+            strategies.check_fits(usage, settings.memory_limit, settings.strategy)
+        else:
+            with planning_progress() as progress:
+                _, schedule, usage = strategies.choose(
+                    settings.strategy, graph, machine, settings.memory_limit, progress
+                )
+        args, kwargs = call.tree.unflatten(self._shardings(specs, schedule.root.inputs))
+        outs = out_tree.unflatten(self._shardings(out_specs, schedule.root.outputs))
+        plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs)
+        for fallback, count in Counter(map(str, plan.fallbacks)).items():
+            warnings.warn(
+                f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its operands "
+                "are gathered and every device runs all of it. Give it one with ap.custom_op.",
+                AutoparWarning,
+                stacklevel=2,
+            )
+        return plan, traced
+
+    def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = call.static.merge(*call.tree.unflatten(leaves))
+            return self.fn(*args, **kwargs)
+
+        def typed(index: int, plain: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            spec = pins[index].layout.spec if index in pins else PartitionSpec()
+            return plain.update(sharding=NamedSharding(self.mesh.abstract_mesh, spec))
+
+        return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
+
+    def _shardings(self, specs: Sequence[Any], buffers: Sequence[Buffer]) -> list[NamedSharding]:
+        """A spec that the user gave comes back as it was written."""
+        shardings = []
+        for given, buffer in zip(specs, buffers, strict=False):
+            spec = getattr(given, "spec", given)
+            if spec is None or any(entry is PartitionSpec.UNCONSTRAINED for entry in spec):
+                spec = short_spec(buffer.layout)
+            shardings.append(NamedSharding(self.mesh, spec))
+        return shardings
+
+
+def _read_pins(
+    specs: Sequence[Any], types: Sequence[Any], names: Sequence[str], mesh: MeshShape
+) -> dict[int, Pin]:
+    rows = enumerate(zip(specs, types, names, strict=True))
+    return {
+        i: read_pin(spec, t.shape, mesh, name) for i, (spec, t, name) in rows if spec is not None
+    }
+
+
+def _is_host_index(x: Any) -> bool:
+    """Closed-over integers are often an arange, which rules can put to use."""
+    if isinstance(x, jax.core.Tracer) or getattr(x.dtype, "kind", "") not in ("i", "u"):
+        return False
+    return bool(x.size <= 2**20 and (not isinstance(x, jax.Array) or x.is_fully_addressable))

@@ -1,0 +1,19 @@
+"""What differs between the supported versions of JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:  # since 0.11
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def open_jaxpr(closed: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants, from a Jaxpr or a ClosedJaxpr (one class since 0.12)."""
+    return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))

@@ -1,0 +1,1 @@
+"""How a value lies over a mesh."""

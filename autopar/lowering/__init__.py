@@ -1,0 +1,1 @@
+"""From a schedule to per-device code."""

@@ -1,0 +1,132 @@
+"""Turns every distributed value into its local dense one, inside one shard_map.
+
+XLA's own partitioner has nothing left to decide, so the plan's collectives are the program's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import source_info_util
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.errors import AutoparError
+from autopar.exchange.steps import run_step
+from autopar.layouts.layout import Layout
+from autopar.layouts.mesh import AnyMesh
+from autopar.planning.holds import has_holds
+from autopar.planning.schedule import Block, Buffer, Move, Run, Schedule, grows
+from autopar.program.ir import Origin
+from autopar.spmd.placement import Placement
+from autopar.spmd.rule import Behaviour
+from autopar.spmd.signature import Signature
+from autopar.spmd.site import Site
+
+_NO_FACTORS = Signature((), (), (), ())
+
+
+def dist2dense(schedule: Schedule, mesh: AnyMesh) -> Callable[..., list[Array]]:
+    """The scheduled program, as a function of its whole inputs."""
+    root = schedule.root
+    mapped = jax.shard_map(
+        functools.partial(_run_block, schedule, root),
+        mesh=mesh,
+        in_specs=tuple(buffer.layout.spec for buffer in root.inputs),
+        out_specs=[buffer.layout.spec for buffer in root.outputs],
+        check_vma=False,  # the Layouts track this, partial sums included
+    )
+
+    @jax.custom_jvp
+    def run(*inputs: Array) -> list[Array]:
+        typed = (
+            _typed(x, buffer.layout, mesh) for x, buffer in zip(inputs, root.inputs, strict=True)
+        )
+        return list(mapped(*typed))
+
+    @run.defjvp
+    def refuse(*_: Any) -> NoReturn:
+        # Tracing inlined the function's custom derivatives, so JAX would silently ignore them.
+        raise AutoparError(
+            "A parallelized function cannot be differentiated from outside. "
+            "Put jax.grad inside: ap.parallelize(jax.grad(f), mesh)."
+        )
+
+    return run
+
+
+def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
+    """Over Explicit axes, shard_map wants a value's type to name the layout that it asks for."""
+    if not mesh.explicit_axes:
+        return x
+    dims = (tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in layout.dims)
+    spec = PartitionSpec(*(axes or None for axes in dims))
+    typed: Array = jax.sharding.reshard(x, NamedSharding(mesh, spec))
+    return typed
+
+
+def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
+    env: dict[Buffer, Any] = dict(zip(block.inputs, inputs, strict=True))
+    saving_memory = has_holds(schedule.graph)
+    latest: Buffer | None = None
+    for instruction in block.body:
+        operands = [env[buffer] for buffer in instruction.inputs]
+        if isinstance(instruction, Run):
+            with _as_written(instruction.op.origin):
+                results = _run_op(schedule, instruction, operands)
+            if instruction.node and instruction.node.signature.flops:
+                latest = instruction.outputs[0]
+        else:
+            if saving_memory and latest and grows(instruction.step, schedule.mesh):
+                # Or XLA would merge this gather with an earlier one, or hoist it, and keep the copy.
+                operands[0], env[latest] = lax.optimization_barrier((operands[0], env[latest]))
+            results = _move(schedule, instruction, operands[0])
+        env.update(zip(instruction.outputs, results, strict=True))
+    return [jnp.asarray(env[buffer]) for buffer in block.outputs]
+
+
+def _move(schedule: Schedule, move: Move, x: Array) -> list[Array]:
+    value = move.inputs[0].value
+    cause = value.producer if move.step.before.pending else move.wanted_by.node.op
+    with _as_written(cause.origin if cause else Origin()):
+        return [run_step(move.step, jnp.asarray(x), value.shape, schedule.mesh)]
+
+
+def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence[Array]:
+    if run.node:
+        site = schedule.graph.site(run.node, schedule.placements[run.node.index])
+    else:
+        layouts = (tuple(buffer.layout for buffer in side) for side in (run.inputs, run.outputs))
+        regions = [functools.partial(_run_block, schedule, region) for region in run.regions]
+        site = Site(run.op, _NO_FACTORS, Placement((), *layouts), schedule.mesh, regions)
+    return run_locally(site, run.behaviour, operands)
+
+
+def run_locally(site: Site, behaviour: Behaviour, operands: Sequence[Array]) -> Sequence[Array]:
+    """One op on one device's blocks. shard_map checks no shapes, and a wrong rule shows there."""
+    made = behaviour.local(site, *operands) if behaviour.local else site.bind(*operands)
+    results = made if isinstance(made, list | tuple) else [made]
+    for index, (value, result) in enumerate(zip(site.op.results, results, strict=True)):
+        if getattr(result, "shape", ()) != site.result_shape(index):
+            raise AutoparError(
+                f"{site.op} gives one device a result of shape {result.shape}, but in the layout "
+                f"{site.placement.results[index]} its share of {value} is "
+                f"{site.result_shape(index)}. The op must take its sizes from its operands, or its "
+                "rule must keep that dimension whole."
+            )
+    return results
+
+
+def _as_written(origin: Origin) -> contextlib.AbstractContextManager[Any]:
+    """Carries the user's line and scopes into the compiled program and its profiles."""
+    if origin.name_stack is None:
+        return contextlib.nullcontext()
+    context: contextlib.AbstractContextManager[Any] = source_info_util.user_context(
+        origin.traceback, name_stack=origin.name_stack
+    )
+    return context

@@ -1,0 +1,103 @@
+"""Fits a plan into memory, by putting a price on the bytes that are held at its peaks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from autopar.planning.graph import Graph, Node
+from autopar.planning.memory import Usage, memory_usage
+from autopar.planning.schedule import HOLD, Move, Run, Schedule
+from autopar.planning.search import Answer, Search
+
+_PEAKS = 4  # how many times the tightest plan is sought again, with the last one's peak priced too
+_PRICES = 5
+_BLENDS = 3
+_DEAR = 1e3  # the first plan's memory, in units of its cost, when memory is all that counts
+
+Progress = Callable[[str], None]
+
+
+class Trial(NamedTuple):
+    answer: Answer
+    schedule: Schedule
+    usage: Usage
+
+
+def evaluate(search: Search, answer: Answer) -> Trial:
+    schedule = Schedule(search.graph, search.placements(answer))
+    return Trial(answer, schedule, memory_usage(schedule))
+
+
+def fit(search: Search, limit: float, progress: Progress) -> Trial:
+    """The cheapest trial within the limit, or failing that the smallest.
+
+    Prices only guide the search: every trial is checked by a full liveness pass.
+    """
+    scarce: dict[tuple[Node, int], float] = {
+        (node, 0): 1 for node in search.graph.nodes if node.op.name == HOLD
+    }
+    trials: list[Trial] = []
+
+    def attempt(answer: Answer) -> Trial:
+        for earlier in trials:
+            if earlier.answer.choices == answer.choices:
+                return earlier
+        trials.append(trial := evaluate(search, answer))
+        if trial.usage.peak > limit:
+            scarce.update(_holders(search.graph, trial.usage))
+        return trial
+
+    def best() -> Trial:
+        return min(trials, key=lambda t: (max(t.usage.peak, limit), t.answer.cost))
+
+    progress("finding the quickest plan")
+    loose = tight = attempt(search.solve())
+    dear = _DEAR * (loose.answer.cost or 1.0) / max(loose.usage.peak, 1)
+    for _ in range(_PEAKS):
+        if tight.usage.peak <= limit:
+            break
+        progress("finding the smallest plan")
+        count, tight = len(trials), attempt(search.solve(scarce, dear, tight.answer))
+        if count == len(trials):
+            break
+    if best().usage.peak > limit or tight is loose:
+        return best()
+
+    for _ in range(_PRICES):
+        # At this price the two cost the same, so whatever beats them lies between them.
+        saved = search.held(loose.answer, scarce) - search.held(tight.answer, scarce)
+        price = (tight.answer.cost - loose.answer.cost) / saved if saved > 0 else math.nan
+        if not price > 0 or tight.answer.cost < 1.002 * loose.answer.cost:
+            break
+        progress("trading time for memory")
+        count, trial = len(trials), attempt(search.solve(scarce, price, tight.answer))
+        if count == len(trials):
+            break
+        loose, tight = (loose, trial) if trial.usage.peak <= limit else (trial, tight)
+
+    for _ in range(_BLENDS):
+        low, high = (search.held(trial.answer, scarce) for trial in (tight, loose))
+        room = (limit - tight.usage.peak) / (loose.usage.peak - tight.usage.peak)
+        progress("using up the memory that is left")
+        answer = search.blend(tight.answer, loose.answer, scarce, low + room * (high - low))
+        count = len(trials)
+        if answer is None or (trial := attempt(answer)).usage.peak <= limit or count == len(trials):
+            break
+        loose = trial
+    return best()
+
+
+def _holders(graph: Graph, usage: Usage) -> dict[tuple[Node, int], float]:
+    """The array of a node whose layout decides the size of each buffer at the peak."""
+    holders: dict[tuple[Node, int], float] = {}
+    for held in usage.at_peak:
+        if isinstance(held.last_use, Run) and held.last_use.op.name == HOLD:
+            continue
+        if isinstance(held.maker, Move):
+            holders[held.maker.wanted_by] = 1
+        else:
+            node, position = graph.made_by[held.buffer.value]
+            holders[node, len(node.op.operands) + position] = 1
+    return holders

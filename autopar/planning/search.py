@@ -1,0 +1,276 @@
+"""States a graph's choices and costs as arrays for the solver, and reads its answer back."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar import solver
+from autopar.layouts.layout import Layout
+from autopar.layouts.mesh import Axes
+from autopar.planning.costs import Objective, local_bytes
+from autopar.planning.folding import SMALL, fold
+from autopar.planning.graph import Graph, Node
+from autopar.planning.roles import Roles, pin_of
+from autopar.solver.problem import Costs
+from autopar.spmd.placement import IDLE, Choice, Placement, place, placements, split_axes
+
+_ALL_AXES_AT_ONCE = 3_000_000  # table entries; above this, two axes move while the others hold
+_CLOSE_ENOUGH = 1e-3  # of the cost, for a graph too large to be solved exactly
+_MOST_SWEEPS = 2
+
+# How many of an array (numbered through operands, then results) of a node hold scarce memory.
+Scarce = Mapping[tuple[Node, int], float]
+
+
+class Member(NamedTuple):
+    """The nodes of one kind that share one decision."""
+
+    decision: int
+    kind: int
+
+
+class Terminal(NamedTuple):
+    member: Member
+    array: int
+
+
+class Link(NamedTuple):
+    """A value, from where it is made to where it is needed."""
+
+    source: Terminal
+    sharing: tuple[Terminal, ...]  # these may share one reshard
+    alone: tuple[Terminal, ...]
+    nbytes: int
+    trips: int
+
+
+class Options(NamedTuple):
+    placements: tuple[Placement, ...]
+    costs: Costs
+    layouts: tuple[tuple[Layout, ...], ...]  # for each array, in each placement
+
+
+@dataclass(frozen=True)
+class Answer:
+    choices: tuple[Choice, ...]  # for each decision
+    cost: float
+
+
+class Search:
+    def __init__(self, graph: Graph, roles: Sequence[Roles], objective: Objective) -> None:
+        self.graph, self.objective = graph, objective
+        self._member = [
+            Member(d, node.kind) for d, node in zip(fold(graph, roles), graph.nodes, strict=True)
+        ]
+        self._example: dict[Member, Node] = {}
+        self._runs: Counter[Member] = Counter()
+        self._leaders: list[Node] = []
+        for member, node in zip(self._member, graph.nodes, strict=True):
+            self._example.setdefault(member, node)
+            self._runs[member] += node.trips
+            if member.decision == len(self._leaders):
+                self._leaders.append(node)
+        self._roles = [roles[node.index] for node in self._leaders]
+        self._links = self._count_links()
+        self._listed: dict[object, tuple[Choice, ...]] = {}
+        self._priced: dict[object, Options] = {}
+        self._costs: dict[tuple[int, Choice], tuple[Placement, float]] = {}
+
+    def solve(
+        self, scarce: Scarce | None = None, price: float = 0.0, start: Answer | None = None
+    ) -> Answer:
+        """The cheapest answer when each byte of `scarce` memory costs `price`."""
+        groups = self._axis_groups()
+        best, energy, unimproved = start, math.inf, 0
+        for axes in groups * (1 if start or len(groups) == 1 else _MOST_SWEEPS):
+            held = best.choices if best and len(groups) > 1 else [None] * len(self._leaders)
+            domains = [self._choices(d, axes, choice) for d, choice in enumerate(held)]
+            problem, weights = self._problem(domains), self._weights(domains, scarce or {})
+            plain = dict(problem.costs)
+            problem.costs.update({d: plain[d] + price * weight for d, weight in weights.items()})
+            floor = sum(costs.min() for costs in plain.values())  # no answer costs less
+            exact = len(self.graph.nodes) <= SMALL
+            labels = solver.minimise(problem, 0.0 if exact else _CLOSE_ENOUGH * floor)
+            found = problem.energy(labels)
+            unimproved = unimproved + 1 if found > energy * (1 - _CLOSE_ENOUGH) else 0
+            if found < energy:
+                problem.costs.update(plain)
+                best, energy = self._answer(domains, labels, problem), found
+            if unimproved == len(groups) - 1:
+                break
+        assert best is not None
+        return best
+
+    def blend(self, a: Answer, b: Answer, scarce: Scarce, budget: float) -> Answer | None:
+        """The cheapest mixture of two answers that holds at most `budget` of `scarce` memory."""
+        domains = [tuple(dict.fromkeys(pair)) for pair in zip(a.choices, b.choices, strict=True)]
+        problem = self._problem(domains)
+        weights = {i: np.zeros_like(costs) for i, costs in problem.costs.items()}
+        labels = solver.minimise_within(problem, weights | self._weights(domains, scarce), budget)
+        return None if labels is None else self._answer(domains, labels, problem)
+
+    def held(self, answer: Answer, scarce: Scarce) -> float:
+        weights = self._weights([(choice,) for choice in answer.choices], scarce)
+        return float(sum(weight[0] for weight in weights.values()))
+
+    def placements(self, answer: Answer) -> list[Placement]:
+        chosen = {
+            member: self._options(member, (answer.choices[member.decision],)).placements[0]
+            for member in self._example
+        }
+        return [chosen[member] for member in self._member]
+
+    def _answer(
+        self,
+        domains: Sequence[Sequence[Choice]],
+        labels: Mapping[int, int],
+        problem: solver.Problem,
+    ) -> Answer:
+        choices = tuple(domain[labels[self._variable(d)]] for d, domain in enumerate(domains))
+        return Answer(choices, problem.energy(labels))
+
+    def _variable(self, decision: int) -> int:
+        """Numbered in program order, with room after each for the relays of its results."""
+        return decision * (len(self._links) + 1)
+
+    def _count_links(self) -> Counter[Link]:
+        links: Counter[Link] = Counter()
+        for value, (maker, position) in self.graph.made_by.items():
+            source = Terminal(self._member[maker.index], len(maker.op.operands) + position)
+            sharing: set[Terminal] = set()
+            alone: set[Terminal] = set()
+            for user, at in self.graph.used_by[value]:
+                own = user.stays_split and maker.role != "op"
+                (alone if own else sharing).add(Terminal(self._member[user.index], at))
+            trips = self.graph.trips_of[value]
+            links[
+                Link(source, tuple(sorted(sharing)), tuple(sorted(alone)), value.nbytes, trips)
+            ] += 1
+        return links
+
+    def _axis_groups(self) -> list[Axes]:
+        axes = self.graph.mesh.axes
+        sizes = (math.prod(len(allowed) for _, allowed in roles.allowed) for roles in self._roles)
+        if len(axes) <= 2 or sum(size**2 for size in sizes) <= _ALL_AXES_AT_ONCE:
+            return [axes]
+        return list(itertools.combinations(sorted(axes, key=lambda a: -self.graph.mesh[a]), 2))
+
+    def _choices(self, decision: int, moving: Axes, current: Choice | None) -> tuple[Choice, ...]:
+        """A decision's valid choices when only the `moving` axes may change their roles."""
+        node, roles = self._leaders[decision], self._roles[decision]
+        slots = len(node.signature.factors) + len(node.signature.linear)
+        base = tuple(tuple(a for a in axes if a not in moving) for axes in current or [()] * slots)
+        key = (node.kind, roles, moving, base)
+        if key not in self._listed:
+            allowed = tuple(pair for pair in roles.allowed if pair[0] in moving)
+            found = self._pinned(node, roles) or self._valid(node, allowed, base)
+            used = [len({*split_axes(node.signature, p.choice)} & {*roles.required}) for p in found]
+            most = max(used, default=0)
+            self._listed[key] = tuple(
+                p.choice for p, n in zip(found, used, strict=True) if n == most
+            )
+        listed = self._listed[key]
+        return listed if current is None or current in listed else (*listed, current)
+
+    def _valid(
+        self, node: Node, allowed: tuple[tuple[str, tuple[int, ...]], ...], base: Choice
+    ) -> Sequence[Placement]:
+        found, allows = (
+            placements(node.signature, self.graph.mesh, allowed, base),
+            node.behaviour.allows,
+        )
+        return [p for p in found if allows(self.graph.site(node, p))] if allows else found
+
+    def _pinned(self, node: Node, roles: Roles) -> Sequence[Placement]:
+        """Empty if the node has no pin, or its rule cannot meet it (a reshard after it then does)."""
+        if not (pinned := pin_of(node)):
+            return ()
+        pin, dims = pinned
+        where = {f: axes for axes, factors in zip(pin.dims, dims, strict=True) for f in factors}
+
+        def narrowed(axis: str, allowed: tuple[int, ...]) -> tuple[int, ...]:
+            own = tuple(f for f, axes in where.items() if axes and axis in axes)
+            return own or tuple(role for role in allowed if role == IDLE or where.get(role) is None)
+
+        allowed = tuple((axis, narrowed(axis, theirs)) for axis, theirs in roles.allowed)
+        slots = len(node.signature.factors) + len(node.signature.linear)
+        found = self._valid(node, allowed, ((),) * slots)
+        return [
+            p for p in found if pin.admits(p.operands[0] if node.op.operand_pin else p.results[0])
+        ]
+
+    def _options(self, member: Member, domain: tuple[Choice, ...]) -> Options:
+        key = (member.kind, domain)
+        if (options := self._priced.get(key)) is None:
+            node = self._example[member]
+            chosen, costs = zip(*(self._price(node, choice) for choice in domain), strict=True)
+            layouts = tuple(zip(*(p.operands + p.results for p in chosen), strict=True))
+            self._priced[key] = options = Options(chosen, np.array(costs), layouts)
+        return options
+
+    def _price(self, node: Node, choice: Choice) -> tuple[Placement, float]:
+        if (priced := self._costs.get((node.kind, choice))) is None:
+            # Elementwise ops that share a decision pass no sums, but differ in their slots for them.
+            slots = len(node.signature.factors) + len(node.signature.linear)
+            placement = place(node.signature, (*choice, *[()] * slots)[:slots], self.graph.mesh)
+            assert placement is not None
+            priced = placement, self.objective.of_node(node, self.graph.site(node, placement))
+            self._costs[node.kind, choice] = priced
+        return priced
+
+    def _weights(self, domains: Sequence[tuple[Choice, ...]], scarce: Scarce) -> dict[int, Costs]:
+        counts: dict[Terminal, float] = {}
+        for (node, array), count in scarce.items():
+            terminal = Terminal(self._member[node.index], array)
+            counts[terminal] = counts.get(terminal, 0) + count
+        weights: dict[int, Costs] = {}
+        for (member, array), count in counts.items():
+            op, variable = self._example[member].op, self._variable(member.decision)
+            value = (*op.operands, *op.results)[array]
+            layouts = self._options(member, domains[member.decision]).layouts[array]
+            held = np.array(
+                [local_bytes(value, layout, self.graph.mesh) for layout in layouts], float
+            )
+            weights[variable] = weights.get(variable, 0) + count * held
+        return weights
+
+    def _problem(self, domains: Sequence[tuple[Choice, ...]]) -> solver.Problem:
+        problem, variable = solver.Problem(), self._variable
+        options = {
+            member: self._options(member, domains[member.decision]) for member in self._example
+        }
+        for decision, domain in enumerate(domains):
+            problem.add_variable(variable(decision), np.zeros(len(domain)))
+        for member, runs in self._runs.items():
+            problem.costs[variable(member.decision)] += runs * options[member].costs
+
+        def end(terminal: Terminal) -> tuple[int, tuple[Layout, ...]]:
+            return variable(terminal.member.decision), options[terminal.member].layouts[
+                terminal.array
+            ]
+
+        for number, (link, count) in enumerate(self._links.items(), 1):
+            source = end(link.source)
+            if len(source[1]) == 1 and not source[1][0].used_axes:
+                continue  # a whole value can be cut to any layout for nothing
+            sharing = [user for user in dict.fromkeys(map(end, link.sharing)) if user != source]
+            pairs = [(source, end(terminal)) for terminal in link.alone]
+            if len(sharing) > 1:
+                # Users that want the same layout pay for it once, by drawing on one relay.
+                layouts = tuple(dict.fromkeys(itertools.chain(source[1], *(u[1] for u in sharing))))
+                relay = (source[0] + number, layouts)
+                problem.add_variable(relay[0], np.zeros(len(layouts)))
+                pairs += [(source, relay), *((relay, user) for user in sharing)]
+            else:
+                pairs += [(source, user) for user in sharing]
+            for (i, sources), (j, targets) in pairs:
+                table = self.objective.of_reshards(sources, targets, link.nbytes, link.trips)
+                problem.add_table(i, j, table * count if count > 1 else table)
+        return problem

@@ -1,0 +1,137 @@
+"""The two ways to choose a plan: carry the user's splits along, or search for the quickest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from autopar.errors import AutoparError
+from autopar.planning.costs import Time, Traffic, local_bytes
+from autopar.planning.fitting import Progress, Trial, evaluate, fit
+from autopar.planning.forecast import sent_by, totals
+from autopar.planning.graph import Graph
+from autopar.planning.hardware import Machine
+from autopar.planning.holds import with_holds
+from autopar.planning.memory import Usage
+from autopar.planning.roles import any_roles, pin_of, propagated_roles
+from autopar.planning.schedule import Move, Schedule
+from autopar.planning.search import Search
+from autopar.program.ir import Value
+from autopar.program.source import short
+from autopar.sizes import format_bytes
+
+TIGHTEST = 0  # as a limit: none can meet it, so the smallest plan is taken, without an error
+
+
+class DoesNotFit(AutoparError):
+    pass
+
+
+def propagate(graph: Graph, machine: Machine, limit: float, progress: Progress) -> Trial:
+    """The fewest bytes. An axis stays on the dimensions that it reaches from the pins, unless it
+    has to be moved anyway: then it may go wherever that is cheapest."""
+    progress("carrying the pins through the program")
+    objective = Traffic(graph)
+    search = Search(graph, propagated_roles(graph), objective)
+    trial = evaluate(search, search.solve())
+    if roaming := _obstructed_axes(trial.schedule):
+        search = Search(graph, propagated_roles(graph, roaming), objective)
+        if (answer := search.solve()).cost <= trial.answer.cost - 1:
+            trial = evaluate(search, answer)
+    return _within(
+        trial, limit, progress, lambda g: Search(g, propagated_roles(g, roaming), Traffic(g))
+    )
+
+
+def auto(graph: Graph, machine: Machine, limit: float, progress: Progress) -> Trial:
+    """The least time. The search is not exact on large graphs, so propagation competes too."""
+
+    def searching(graph: Graph) -> Search:
+        return Search(graph, any_roles(graph), Time(graph, machine))
+
+    progress("finding the quickest plan")
+    search = searching(graph)
+    trials = [_within(evaluate(search, search.solve()), limit, progress, searching)]
+    if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
+        trials.append(propagate(graph, machine, limit, progress))
+    return min(
+        trials, key=lambda t: (max(t.usage.peak, limit), totals(t.schedule, machine).seconds)
+    )
+
+
+STRATEGIES = {"auto": auto, "propagate": propagate}
+
+
+def choose(
+    strategy: str, graph: Graph, machine: Machine, limit: float, progress: Progress
+) -> Trial:
+    trial = STRATEGIES[strategy](graph, machine, limit, progress)
+    check_fits(trial.usage, limit, strategy)
+    return trial
+
+
+def _within(
+    trial: Trial, limit: float, progress: Progress, searching: Callable[[Graph], Search]
+) -> Trial:
+    if trial.usage.peak <= limit:
+        return trial
+    fitted = fit(searching(with_holds(trial.schedule.graph)), limit, progress)
+    return fitted if fitted.usage.peak < trial.usage.peak else trial
+
+
+def _obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
+    """Axes over which something is sent other than the sums that splitting them has to leave."""
+    axes: set[str] = set()
+    for instruction, _ in schedule.walk():
+        for sent in sent_by(instruction, schedule):
+            summed = sent.kind in ("all-reduce", "reduce-scatter")
+            if not summed or (
+                isinstance(instruction, Move) and _is_wasteful(schedule, instruction)
+            ):
+                axes.update(sent.axes)
+    return schedule.mesh.ordered(axes)
+
+
+def _is_wasteful(schedule: Schedule, move: Move) -> bool:
+    """A sum in the middle of the work that is larger than all it was made from."""
+    graph, value = schedule.graph, move.inputs[0].value
+    maker = graph.made_by[value].node
+    while maker.role == "op" and not maker.signature.flops and maker.op.operands:
+        maker = graph.made_by[max(maker.op.operands, key=lambda x: x.nbytes)].node
+    operands = zip(maker.op.operands, schedule.placements[maker.index].operands, strict=True)
+    gathered = sum(local_bytes(*pair, graph.mesh) for pair in operands) * graph.mesh.ways(
+        move.step.axes
+    )
+    larger = 2 * local_bytes(value, move.step.before, graph.mesh) > gathered
+    return larger and bool(maker.signature.flops) and _feeds_heavy_op(graph, value)
+
+
+def _feeds_heavy_op(graph: Graph, value: Value) -> bool:
+    pending, seen = [value], {value}
+    while pending:
+        for user, _ in graph.used_by[pending.pop()]:
+            if user.signature.flops:
+                return True
+            fresh = [] if user.role == "argument" else [y for y in user.op.results if y not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return False
+
+
+def check_fits(usage: Usage, limit: float, strategy: str) -> None:
+    if limit == TIGHTEST or usage.peak <= limit:
+        return
+    largest = sorted(usage.at_peak, key=lambda held: -held.bytes)[:5]
+    lines = []
+    for held in largest:
+        value, op = held.buffer.value, held.buffer.value.producer
+        what = f"{op.path} at {short(op.origin.source)}" if op else value.name or "a loop's operand"
+        lines.append(f"  {format_bytes(held.bytes):>10}  {value} {held.buffer.layout}  {what}")
+    kinds = ", ".join(f"{format_bytes(size)} of {kind}" for kind, size in usage.by_kind().items())
+    advice = "more devices, a higher memory_limit, donate_argnums for the state, jax.checkpoint on "
+    advice += "each layer, a smaller batch or ap.ops.grad_merge, a narrower dtype, or fewer pins"
+    raise DoesNotFit(
+        f"No plan fits in {format_bytes(limit)} for each device. The smallest peak reached is "
+        f"{format_bytes(usage.peak)} ({usage.peak} bytes): {kinds}. Its largest values are:\n"
+        + "\n".join(lines)
+        + f"\nTry {advice}{', or strategy=auto' if strategy != 'auto' else ''}."
+    )

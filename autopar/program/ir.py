@@ -1,0 +1,123 @@
+"""The static graph. Calls are inlined; scan, while and cond keep their bodies as regions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Primitive
+
+from autopar.layouts.layout import Shape
+from autopar.layouts.specs import Pin
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    shape: Shape
+    dtype: Any
+    producer: Op | None = None  # None for the inputs of a program or a region
+    name: str = ""  # an input's path among the arguments
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.dtype.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def like(self) -> Value:
+        return Value(self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Where in the user's code an op comes from."""
+
+    source: str = ""  # "file.py:line"
+    scope: str = ""  # named scopes, without wrappers such as jvp(...)
+    backward: bool = False  # made by transposition, as opposed to run or rerun forwards
+    manual: frozenset[str] = frozenset()  # the axes of an enclosing shard_map of the user's
+    traceback: Any = None
+    name_stack: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    name: str
+    operands: list[Value]
+    results: list[Value]
+    params: dict[str, Any] = field(default_factory=dict)
+    origin: Origin = Origin()
+    primitive: Primitive | None = None
+    regions: tuple[Program, ...] = ()
+    has_effects: bool = False
+    operand_pin: Pin | None = None  # on the first operand
+    result_pin: Pin | None = None  # on the first result
+
+    def __post_init__(self) -> None:
+        for result in self.results:
+            result.producer = self
+
+    @property
+    def path(self) -> str:
+        return f"{self.origin.scope}/{self.name}" if self.origin.scope else self.name
+
+    def copy(
+        self, operands: list[Value], results: list[Value], regions: tuple[Program, ...] = ()
+    ) -> Op:
+        return dataclasses.replace(self, operands=operands, results=results, regions=regions)
+
+    def kind(self) -> Hashable:
+        """Equal for ops that do the same thing to operands of the same types."""
+        params = tuple((name, _comparable(value)) for name, value in self.params.items())
+        types = tuple((value.shape, value.dtype) for value in (*self.operands, *self.results))
+        return self.name, params, types, self.origin.manual, self.operand_pin, self.result_pin
+
+    def __repr__(self) -> str:
+        return f"{self.path} at {self.origin.source}" if self.origin.source else self.path
+
+
+@dataclass(eq=False, slots=True)
+class Program:
+    """A region sees nothing but its own inputs."""
+
+    inputs: list[Value]
+    ops: list[Op]
+    outputs: list[Value]
+
+    def blocks(self) -> Iterator[Program]:
+        """This program and every region within it."""
+        yield self
+        for op in self.ops:
+            for region in op.regions:
+                yield from region.blocks()
+
+    def walk(self) -> Iterator[Op]:
+        for block in self.blocks():
+            yield from block.ops
+
+
+def _comparable(param: Any) -> Hashable:
+    if isinstance(param, float | np.generic | np.ndarray) and np.ndim(param) == 0:
+        return np.asarray(param).tobytes()  # tells -0.0 from 0.0, and NaN equals itself
+    try:
+        hash(param)
+    except TypeError:
+        return id(param)
+    return type(param), param

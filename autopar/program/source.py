@@ -1,0 +1,44 @@
+"""Finds the user's own line in a stack of frames."""
+
+from __future__ import annotations
+
+import functools
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+# Libraries whose lines would say less than the line that called them.
+_FRAMEWORKS = {"jax", "jaxlib", "optax", "flax", "equinox"}
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE):
+        return path.relative_to(_PACKAGE).parts[0] in ("models", "training", "cli")
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in _INSTALLED:
+            return package not in _FRAMEWORKS
+    return not (path.is_relative_to(sysconfig.get_path("stdlib")) or filename.startswith("<frozen"))
+
+
+def user_line(stack: Any) -> str:
+    """`stack` is the traceback that JAX records with each equation."""
+    if stack is not None:
+        for code, instruction in zip(*stack.raw_frames(), strict=True):
+            if _is_users(code.co_filename):
+                return f"{code.co_filename}:{stack.code_addr2line(code, instruction)}"
+    return ""
+
+
+def failing_line(error: BaseException) -> str:
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((f"{f.filename}:{f.lineno}" for f in frames if _is_users(f.filename)), "")
+
+
+def short(source: str) -> str:
+    """The file with one folder, which is enough to find it and fits a table."""
+    return "/".join(Path(source).parts[-2:]) if Path(source).is_absolute() else source

@@ -1,0 +1,1 @@
+"""The language of SPMD rules. The rules themselves are in `autopar.rules`."""

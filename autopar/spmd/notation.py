@@ -1,0 +1,128 @@
+"""Reads the factor notation, as in `"m k, k n -> m n"`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from autopar.errors import AutoparError
+from autopar.layouts.layout import Reduction
+from autopar.program.ir import Op, Value
+from autopar.spmd.signature import Label, Signature, Split, signature
+
+_DIMENSION = re.compile(r"\s*(?:\(([\w ]+)\)|(\.\.\.|\w+))\s*")
+_REST = ("...",)
+
+Pattern = tuple[tuple[str, ...], ...]
+
+
+class Notation(NamedTuple):
+    text: str
+    operands: tuple[Pattern, ...]
+    results: tuple[Pattern, ...]
+
+    def names(self, side: Sequence[Pattern]) -> list[str]:
+        found = (name for pattern in side for dim in pattern for name in dim)
+        return [name for name in dict.fromkeys(found) if name not in ("_", "...")]
+
+
+def parse(text: str) -> Notation:
+    sides = text.split("->")
+    if len(sides) != 2:
+        raise AutoparError(f"The rule {text!r} needs exactly one '->', as in 'm k, k n -> m n'.")
+    operands, results = (tuple(_pattern(p, text) for p in side.split(",")) for side in sides)
+    return Notation(text, operands, results)
+
+
+def _pattern(part: str, text: str) -> Pattern:
+    if _DIMENSION.sub("", part).strip():
+        raise AutoparError(
+            f"The rule {text!r} has a dimension that cannot be read in {part.strip()!r}. Write a "
+            "name, '_' for a whole dimension, '(a b)' for a group, or '...' for batch dimensions."
+        )
+    pattern = tuple(tuple((group or name).split()) for group, name in _DIMENSION.findall(part))
+    names = [name for dim in pattern for name in dim if name != "_"]
+    if len(set(names)) < len(names):
+        raise AutoparError(f"The rule {text!r} repeats a factor within {part.strip()!r}.")
+    return pattern
+
+
+def apply(
+    notation: Notation,
+    op: Op,
+    whole: Sequence[str],
+    reductions: Mapping[str, Reduction],
+    linear: Sequence[Sequence[int]],
+) -> Signature:
+    """The Signature of an op with these shapes. A factor that a result lacks is summed there."""
+    if (len(notation.operands), len(notation.results)) != (len(op.operands), len(op.results)):
+        raise AutoparError(
+            f"The rule {notation.text!r} has {len(notation.operands)} operands and "
+            f"{len(notation.results)} results, but {op} has {len(op.operands)} and "
+            f"{len(op.results)}. Describe each array, separated by commas."
+        )
+    values = [*op.operands, *op.results]
+    patterns = [*notation.operands, *notation.results]
+    arrays = [_spell_out(p, v, notation, op) for p, v in zip(patterns, values, strict=True)]
+    sizes = _sizes(arrays, values, notation, op)
+
+    def label(dim: tuple[str, ...], size: int) -> Label:
+        kept: list[Hashable] = []
+        for name in dim:  # nothing minor to a whole factor can be split either
+            if name == "_" or name in whole:
+                break
+            kept.append(name)
+        return kept if size > 1 else None
+
+    labels = [list(map(label, a, v.shape)) for a, v in zip(arrays, values, strict=True)]
+    count = len(op.operands)
+    named = [{name for dim in array if isinstance(dim, list) for name in dim} for array in labels]
+    splits: dict[Hashable, Split] = {
+        name: Split(reductions.get(name, "sum"))
+        for name in sizes
+        if any(name in array for array in named) and not all(name in r for r in named[count:])
+    }
+    # Group sizes are given, since a group's leading factor may stand alone after `label`.
+    used: dict[Hashable, int] = {n: s for n, s in sizes.items() if any(n in a for a in named)}
+    flops = 2.0 * math.prod(sizes.values()) if splits and count > 1 else 0.0
+    return signature(
+        op, labels[:count], labels[count:], splits, sizes=used, linear=linear, flops=flops
+    )
+
+
+def _spell_out(pattern: Pattern, value: Value, notation: Notation, op: Op) -> Pattern:
+    """Replaces `...` by one factor for each batch dimension, aligned on the right."""
+    if _REST in pattern and (extra := value.ndim - len(pattern) + 1) >= 0:
+        at = pattern.index(_REST)
+        return (*pattern[:at], *((f"...{i}",) for i in range(extra, 0, -1)), *pattern[at + 1 :])
+    if len(pattern) != value.ndim:
+        raise AutoparError(
+            f"The rule {notation.text!r} names {len(pattern)} dimensions of an array of {op} whose "
+            f"shape is {value.shape}. Name each dimension, or start with '...'."
+        )
+    return pattern
+
+
+def _sizes(
+    arrays: Sequence[Pattern], values: Sequence[Value], notation: Notation, op: Op
+) -> dict[str, int]:
+    dims = [
+        (dim, size)
+        for pattern, value in zip(arrays, values, strict=True)
+        for dim, size in zip(pattern, value.shape, strict=True)
+        if "_" not in dim and size != 1  # a dimension of size 1 broadcasts
+    ]
+    sizes: dict[str, int] = {}
+    for _ in dims:
+        for dim, size in dims:
+            if len(unknown := [name for name in dim if name not in sizes]) == 1:
+                sizes[unknown[0]] = size // max(math.prod(sizes.get(name, 1) for name in dim), 1)
+    for dim, size in dims:
+        if any(name not in sizes for name in dim) or math.prod(sizes[n] for n in dim) != size:
+            raise AutoparError(
+                f"The rule {notation.text!r} does not fit {op}: {' '.join(dim)!r} names a "
+                f"dimension of size {size}, but the other dimensions give the sizes {sizes}."
+            )
+    return sizes

@@ -1,0 +1,216 @@
+"""A Rule holds all that autopar knows of one op. A RuleTable maps op names to Rules."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import difflib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from jax.sharding import PartitionSpec
+
+from autopar.errors import AutoparError
+from autopar.exchange.transfer import Transfer
+from autopar.layouts.layout import Layout, Reduction
+from autopar.layouts.mesh import AnyMesh, MeshShape
+from autopar.program.ir import Op, Program, Value
+from autopar.spmd import inference, notation
+from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.signature import Signature, whole_signature
+from autopar.spmd.site import Site
+
+Slot = tuple[Op | Program, int]  # an operand of an op, or an output of a region
+
+
+class Port(NamedTuple):
+    """Values that cross the edge of a region together, and so share one layout."""
+
+    sources: tuple[Slot, ...]
+    targets: tuple[Value, ...]
+    # A scan's operand or a checkpoint's: gathering it first would hold what was split to save room.
+    stays_split: bool = False
+    reduced: bool = False  # never a partial sum
+
+
+class Behaviour(NamedTuple):
+    """What a built-in rule can say beyond its notation."""
+
+    derive: Callable[[Op], Signature] | None = None  # when dimensions depend on attributes
+    local: Callable[..., Any] | None = None  # (site, *operands); by default the op itself
+    exchange: Callable[[Site], list[Transfer]] | None = None  # what `local` sends
+    allows: Callable[[Site], bool] | None = None  # limits that the factors cannot express
+    kernel: Callable[[Site, str], str] | None = None  # which kernel runs on a platform
+    rewrite: Callable[[Op, Rewriter], Sequence[Value] | None] | None = None  # to a better form
+    evaluate: Callable[..., Any] | None = None  # (op, *arrays), in NumPy, for constant indices
+    ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
+    trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
+    call: Callable[..., Any] | None = None  # the function that makes the op, for `infer`
+    alternatives: bool = False  # just one of the regions runs
+    cheap: bool = False  # made again for each consumer, in the layout that it wants
+    aliases: bool = False  # each result is its operand's own memory
+    pointwise: bool = False  # in a large graph, it may share one decision with its like
+    fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an op may be split, in einsum-like factors.
+
+    >>> Rule("m k, k n -> m n", linear=[(0,), (1,)])
+    m k, k n -> m n  [linear in 0; in 1]
+
+    A factor that a result lacks leaves it a partial sum, or the "max" or "min" that `reduce` names.
+    Factors in `whole`, and dimensions written `_`, are never split. `(a b)` is a dimension made of
+    two factors and `...` any batch dimensions. `linear` lists groups of operands in which the op
+    is jointly linear, so that their partial sums pass through it unreduced.
+    """
+
+    notation: str
+    _: KW_ONLY
+    whole: Sequence[str] = ()
+    reduce: Mapping[str, Reduction] = field(default_factory=dict, hash=False)
+    linear: Sequence[Sequence[int]] = ()
+    # Internal: set by the built-in rules, and by the table.
+    behaviour: Behaviour = field(default=Behaviour())
+    name: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        whole = self.whole.split() if isinstance(self.whole, str) else self.whole
+        groups = ((group,) if isinstance(group, int) else tuple(group) for group in self.linear)
+        object.__setattr__(self, "whole", tuple(whole))
+        object.__setattr__(self, "linear", tuple(groups))
+        object.__setattr__(self, "reduce", _Frozen(self.reduce))
+        if self.behaviour.derive or self.behaviour.ports:
+            return
+        parsed = notation.parse(self.notation)
+        names = parsed.names(parsed.operands + parsed.results)
+        if unknown := [name for name in (*self.whole, *self.reduce) if name not in names]:
+            raise AutoparError(f"The rule {self.notation!r} has no factor {unknown[0]!r}.")
+        if not set(self.reduce.values()) <= {"sum", "max", "min"}:
+            raise AutoparError(f"reduce takes 'sum', 'max' or 'min', not {dict(self.reduce)}.")
+        if any(not 0 <= i < len(parsed.operands) for group in self.linear for i in group):
+            raise AutoparError(f"linear={self.linear} names an operand that {self} does not have.")
+
+    def infer(
+        self, mesh: AnyMesh, shapes: Sequence[Any], in_specs: Sequence[Any], **attributes: Any
+    ) -> tuple[tuple[PartitionSpec, ...], tuple[Layout, ...]]:
+        """The specs that the op needs of operands that arrive so, and its results' Layouts.
+
+        `shapes` are tuples or ShapeDtypeStructs. `attributes` are the op's keyword arguments.
+        """
+        sites = self._example(MeshShape.of(mesh), shapes, attributes)
+        return inference.forwards(sites, in_specs)
+
+    def infer_reverse(
+        self, mesh: AnyMesh, shapes: Sequence[Any], out_specs: Sequence[Any], **attributes: Any
+    ) -> tuple[tuple[PartitionSpec, ...], tuple[Layout, ...]]:
+        """As `infer`, but from the specs that are wanted of the results."""
+        sites = self._example(MeshShape.of(mesh), shapes, attributes)
+        return inference.backwards(sites, out_specs)
+
+    def _example(
+        self, mesh: MeshShape, shapes: Sequence[Any], attributes: Mapping[str, Any]
+    ) -> inference.Options:
+        behaviour = self.behaviour
+        if behaviour.ports:
+            raise AutoparError(f"{self.name} takes its layouts from its body. Plan a function.")
+        if behaviour.derive:
+            op = inference.example_op(self.name, behaviour.call, mesh, shapes, attributes)
+        else:
+            op = inference.op_from_notation(self.name, notation.parse(self.notation), shapes)
+        return inference.options(op, signature_of(self, op), behaviour, mesh, shapes)
+
+    def __repr__(self) -> str:
+        notes = [f"{name}: whole" for name in self.whole]
+        notes += [f"{name}: {how}" for name, how in self.reduce.items()]
+        if self.linear:
+            notes.append(
+                "linear " + "; ".join(f"in {' + '.join(map(str, g))}" for g in self.linear)
+            )
+        return self.notation + (f"  [{', '.join(notes)}]" if notes else "")
+
+
+def builtin(notation: str, derive: Callable[[Op], Signature] | None, **behaviour: Any) -> Rule:
+    """A rule whose exact Signature depends on the op's attributes; `notation` shows its form."""
+    return Rule(notation, behaviour=Behaviour(derive, **behaviour))
+
+
+def signature_of(rule: Rule, op: Op) -> Signature:
+    if rule.behaviour.derive:
+        return rule.behaviour.derive(op)
+    return notation.apply(notation.parse(rule.notation), op, rule.whole, rule.reduce, rule.linear)
+
+
+class _Frozen(Mapping[str, Any]):
+    def __init__(self, items: Mapping[str, Any]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+FALLBACK = builtin("_ -> _", whole_signature)
+
+
+class RuleTable(_Frozen, Mapping[str, Rule]):
+    """An immutable mapping from op name to Rule."""
+
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        if not isinstance(rules, Mapping):
+            raise AutoparError(f"rules must map op names to Rules, as ap.RULES does: {rules!r}")
+        for name, rule in rules.items():
+            if not isinstance(rule, Rule):
+                raise AutoparError(f"The rule for {name!r} is {rule!r}. Wrap it in ap.Rule(...).")
+        named = {
+            name: rule if rule.name == name else dataclasses.replace(rule, name=name)
+            for name, rule in rules.items()
+        }
+        super().__init__(named)
+
+    def __getitem__(self, name: str) -> Rule:
+        if name not in self._items:
+            close = difflib.get_close_matches(str(name), self._items)
+            hint = f"Did you mean {' or '.join(close)}?" if close else "`autopar rules` lists them."
+            raise UnknownOp(f"There is no rule for an op named {name!r}. {hint}")
+        rule: Rule = self._items[name]
+        return rule
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._items
+
+    def rule_for(self, op: Op) -> Rule:
+        """FALLBACK if there is none. A custom op carries its own, which the table may override."""
+        if isinstance(definition := op.params.get("definition"), CarriesRule):
+            return definition.rule_in(self, op)
+        rule: Rule = self._items.get(op.name, FALLBACK)
+        return rule
+
+    def without(self, *names: str) -> RuleTable:
+        """The table less these rules. Their ops then run whole, as fallbacks."""
+        for name in names:
+            self[name]
+        return RuleTable({name: rule for name, rule in self.items() if name not in names})
+
+    def __or__(self, more: Mapping[str, Rule]) -> RuleTable:
+        return RuleTable({**self, **more})
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name}: {self[name]}" for name in sorted(self))
+
+
+class CarriesRule(abc.ABC):
+    @abc.abstractmethod
+    def rule_in(self, table: RuleTable, op: Op) -> Rule: ...
+
+
+class UnknownOp(AutoparError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,127 @@
+"""A Signature names each dimension of one op in factors, and says how each factor may be split."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from autopar.layouts.layout import Reduction, Shape
+from autopar.program.ir import Op, Value
+
+# One dimension: None if it must stay whole, a factor's name, or a list of them, major first.
+Label = Hashable | list[Hashable]
+Dims = tuple[tuple[int, ...], ...]
+
+
+class Split(NamedTuple):
+    """What splitting a factor entails. By default nothing: each device does its share."""
+
+    reduction: Reduction | None = None  # results without the factor are left partial
+    exchange: bool = False  # the rule's own code communicates, at the cost that it states
+    addends: tuple[int, ...] = ()  # operands added into that partial sum, so partial themselves
+    lenient: bool = False  # an array whose dimension the axes do not divide keeps it whole
+
+
+FREE = Split()
+SUM = Split("sum")
+EXCHANGE = Split(exchange=True)
+
+
+class Factor(NamedTuple):
+    name: Hashable
+    size: int  # the number of ways must divide this
+    split: Split
+
+
+class Signature(NamedTuple):
+    factors: tuple[Factor, ...]
+    operands: tuple[Dims, ...]  # for each dimension, indices into `factors`
+    results: tuple[Dims, ...]
+    shapes: tuple[Shape, ...]  # operands, then results
+    linear: tuple[tuple[int, ...], ...] = ()  # groups of operands that may be partial together
+    flops: float = 0.0  # of a matmul, convolution or attention; 0 for ops bound by memory
+    row_major: bool = True  # a minor factor can split only once the major ones are split fully
+
+    def __str__(self) -> str:
+        names = [
+            factor.name if isinstance(factor.name, str) else f"d{factor.name}"
+            for factor in self.factors
+        ]
+
+        def array(dims: Dims) -> str:
+            groups = (" ".join(names[f] for f in dim) or "_" for dim in dims)
+            return " ".join(f"({group})" if " " in group else group for group in groups)
+
+        sides = (", ".join(map(array, side)) for side in (self.operands, self.results))
+        notes = [
+            f"{name}: {'exchange' if f.split.exchange else f.split.reduction}"
+            for name, f in zip(names, self.factors, strict=True)
+            if f.split != FREE
+        ]
+        return " -> ".join(sides) + (f"  [{', '.join(notes)}]" if notes else "")
+
+
+def signature(
+    op: Op,
+    operands: Iterable[Iterable[Label]],
+    results: Iterable[Iterable[Label]],
+    splits: Mapping[Hashable, Split] | None = None,
+    *,
+    sizes: Mapping[Hashable, int] | None = None,
+    linear: Iterable[Iterable[int]] = (),
+    flops: float = 0.0,
+    row_major: bool = True,
+) -> Signature:
+    """A factor's size is the gcd of the dimensions that it names alone, unless `sizes` gives it."""
+    shapes = tuple(value.shape for value in (*op.operands, *op.results))
+    arrays = [
+        [[] if d is None else d if isinstance(d, list) else [d] for d in labels]
+        for labels in (*operands, *results)
+    ]
+    found: dict[Hashable, int] = {}
+    for dims, shape in zip(arrays, shapes, strict=True):
+        for names, size in zip(dims, shape, strict=True):
+            for name in names:
+                found[name] = math.gcd(found.get(name, 0), (size or 1) if len(names) == 1 else 0)
+    found |= sizes or {}
+    factors = tuple(
+        Factor(name, size, (splits or {}).get(name, FREE))
+        for name, size in found.items()
+        if size > 1
+    )
+    index = {factor.name: i for i, factor in enumerate(factors)}
+    numbered = tuple(
+        tuple(tuple(index[name] for name in names if name in index) for names in dims)
+        for dims in arrays
+    )
+    count = len(op.operands)
+    groups = tuple(
+        group for group in map(tuple, linear) if all(is_number(op.operands[i]) for i in group)
+    )
+    return Signature(factors, numbered[:count], numbered[count:], shapes, groups, flops, row_major)
+
+
+def is_number(value: Value) -> bool:
+    return _is_number(value.dtype)
+
+
+@functools.cache
+def _is_number(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.number))
+
+
+def batched(op: Op, rank: int, linear: Iterable[Iterable[int]] = ()) -> Signature:
+    """The first `rank` dimensions of every array are free, and the others whole."""
+
+    def dims(values: Sequence[Value]) -> list[list[Label]]:
+        return [[d if d < rank else None for d in range(value.ndim)] for value in values]
+
+    return signature(op, dims(op.operands), dims(op.results), linear=linear)
+
+
+def whole_signature(op: Op) -> Signature:
+    return batched(op, 0)

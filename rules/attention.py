@@ -1,0 +1,223 @@
+"""Flash attention, forward and backward.
+
+Besides batch and K/V heads, three factors split it:
+
+- `group`: only the query heads, for a mesh axis larger than the number of K/V heads.
+- `query`: only the queries' tokens, against whole K and V.
+- `ring`: all tokens. K and V travel round the devices, so none ever holds a whole sequence.
+
+The all-to-all exchange of tokens for heads needs no factor: it is a reshard to split heads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from autopar import ops
+from autopar.exchange import device
+from autopar.exchange.transfer import Transfer
+from autopar.ops.attention import primitives
+from autopar.ops.attention.kernels import kernel_for
+from autopar.ops.attention.mask import Mask, mask_of
+from autopar.ops.primitive import widened
+from autopar.program.ir import Op
+from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature
+from autopar.spmd.site import Site
+
+_SAVED = 3  # the backward op also takes out, lse and dout
+
+
+def _is_backward(op: Op) -> bool:
+    return op.name.endswith("_grad")
+
+
+def _derive(op: Op) -> Signature:
+    q, k, _ = op.operands[:3]
+    *sizes, tokens, heads, width = q.shape
+    batch: list[Label] = [f"b{dim}" for dim in range(len(sizes))]
+    queries = [*batch, ["ring", "query"], ["kv", "group"], None]
+    keys = [*batch, "ring", "kv", None]
+    backward = _is_backward(op)
+    masks = [[*batch, None]] * (len(op.operands) - 3 - _SAVED * backward)
+    limits: dict[Hashable, int] = {"query": tokens, "group": heads if heads > k.shape[-2] else 1}
+    pairs = math.prod(sizes) * heads * tokens * k.shape[-3] / (2 if op.params["causal"] else 1)
+    return signature(
+        op,
+        [queries, keys, keys, *masks, *([queries, queries[:-1], queries] if backward else [])],
+        [queries, keys, keys] if backward else [queries, queries[:-1]],
+        {"ring": EXCHANGE} | ({"group": SUM, "query": SUM} if backward else {}),
+        sizes=limits | {"ring": math.gcd(tokens, k.shape[-3])},
+        flops=(10 if backward else 4) * pairs * width,
+        row_major=False,
+    )
+
+
+def _own_kv_heads(site: Site) -> Array | None:
+    """Which of the local K/V heads serve this device's query heads, if not simply all."""
+    if not site.axes("group"):
+        return None
+    group = site.op.operands[0].shape[-2] // site.op.operands[1].shape[-2]
+    heads = site.operand_shape()[-2]
+    first = lax.axis_index(site.axes("group")) * heads
+    return (first + jnp.arange(0, heads, math.gcd(heads, group))) // group
+
+
+def _local(site: Site, q: Array, k: Array, v: Array, *rest: Array) -> Sequence[Array]:
+    own, shape, backward = _own_kv_heads(site), k.shape, _is_backward(site.op)
+    if own is not None:
+        k, v = (jnp.take(x, own, -2, mode="clip") for x in (k, v))
+    if not site.axes("ring") + site.axes("query"):
+        results: Sequence[Array] = site.bind(q, k, v, *rest)
+    elif backward:
+        results = _ring_backward(site, _masks(site, rest[:-_SAVED]), q, k, v, *rest[-_SAVED:])
+    else:
+        results = _ring_forward(site, _masks(site, rest), q, k, v)
+    if own is None or not backward:
+        return results
+    dq, *rows = results
+    return [dq, *(jnp.zeros(shape, d.dtype).at[..., own, :].add(d) for d in rows)]
+
+
+def _masks(site: Site, operands: Sequence[Array]) -> Callable[[Any], Mask]:
+    """The mask between this device's queries and the keys that it holds after so many hops."""
+    *batch, q_tokens, _, _ = site.operand_shape(0)
+    k_tokens, dim = site.operand_shape(1)[-3], len(batch)
+    lengths = (value.shape[-3] for value in site.op.operands[:2])
+    whole = mask_of(site.op.name, operands, batch, *lengths)
+    queries = [
+        lax.dynamic_slice_in_dim(x, site.operand_offset(dim), q_tokens, dim) for x in whole[:2]
+    ]
+
+    def after(hops: Any) -> Mask:
+        start = (site.operand_offset(dim, 1) - hops * k_tokens) % site.op.operands[1].shape[-3]
+        return Mask(
+            *queries, *(lax.dynamic_slice_in_dim(x, start, k_tokens, dim) for x in whole[2:])
+        )
+
+    return after
+
+
+def _pass_on(site: Site, arrays: Sequence[Array]) -> list[Array]:
+    n = site.ways("ring")
+    return [
+        device.permute(x, site.axes("ring"), [(i, (i + 1) % n) for i in range(n)]) for x in arrays
+    ]
+
+
+def _options(site: Site) -> dict[str, Any]:
+    return {name: site.op.params[name] for name in ("scale", "causal")}
+
+
+def _ring_forward(site: Site, masks: Callable[[Any], Mask], q: Array, *kv: Array) -> list[Array]:
+    def attend(hops: Any, k: Array, v: Array) -> tuple[Array, Array]:
+        out, lse = primitives.forward(q, k, v, masks(hops), **_options(site))
+        return out.astype(widened(q.dtype)), lse
+
+    def hop(hops: Array, state: Any) -> Any:
+        (out, lse), chunk = state[0], _pass_on(site, state[1])
+        more, more_lse = attend(hops, *chunk)
+        total = jnp.logaddexp(lse, more_lse)
+        base = jnp.where(jnp.isneginf(total), 0, total)  # no key seen yet: both weights are 0
+        merged = out * jnp.exp(lse - base)[..., None] + more * jnp.exp(more_lse - base)[..., None]
+        return (merged, total), chunk
+
+    state = (attend(0, *kv), list(kv))
+    if site.axes("ring"):
+        state = lax.fori_loop(1, site.ways("ring"), hop, state)
+    return [state[0][0].astype(q.dtype), state[0][1]]
+
+
+def _ring_backward(
+    site: Site, masks: Callable[[Any], Mask], q: Array, k: Array, v: Array, *saved: Array
+) -> list[Array]:
+    """The gradients of K and V travel with their chunk, and one last hop brings them home."""
+
+    def shares(hops: Any, k: Array, v: Array) -> list[Array]:
+        grads = primitives.backward(q, k, v, masks(hops), *saved, **_options(site))
+        return [grad.astype(widened(q.dtype)) for grad in grads]
+
+    def hop(hops: Array, state: list[Array]) -> list[Array]:
+        dq, (dk, dv, k, v) = state[0], _pass_on(site, state[1:])
+        return [*map(jnp.add, (dq, dk, dv), shares(hops, k, v)), k, v]
+
+    grads = shares(0, k, v)
+    if site.axes("ring"):
+        dq, dk, dv, _, _ = lax.fori_loop(1, site.ways("ring"), hop, [*grads, k, v])
+        grads = [dq, *_pass_on(site, (dk, dv))]
+    return [grad.astype(q.dtype) for grad in grads]
+
+
+def _local_key_shape(site: Site) -> tuple[int, ...]:
+    *leading, kv_heads, width = site.operand_shape(1)
+    if site.axes("group"):
+        group, heads = (
+            site.op.operands[0].shape[-2] // site.op.operands[1].shape[-2],
+            site.operand_shape()[-2],
+        )
+        kv_heads = heads // math.gcd(heads, group)
+    return (*leading, kv_heads, width)
+
+
+def _exchange(site: Site) -> list[Transfer]:
+    if not site.axes("ring"):
+        return []
+    chunk, itemsize, n = (
+        math.prod(_local_key_shape(site)),
+        site.op.operands[1].itemsize,
+        site.ways("ring"),
+    )
+    sizes = [chunk * itemsize] * 2 * (n - 1)
+    sizes += [chunk * max(itemsize, 4)] * 2 * n * _is_backward(site.op)
+    return [site.sends("collective-permute", "ring", size) for size in sizes]
+
+
+def _kernel(site: Site, platform: str) -> str:
+    shapes = [site.operand_shape(i) for i in range(len(site.op.operands))]
+    shapes[1] = shapes[2] = _local_key_shape(site)
+    types = [
+        jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, site.op.operands, strict=True)
+    ]
+    name = site.op.name
+    if site.axes("ring") + site.axes("query"):
+        name = "masked_attention" + "_grad" * _is_backward(site.op)
+    kernel, reason = kernel_for(platform, name, types, site.op.params)
+    return kernel + " in a ring" * bool(site.axes("ring")) + (f" ({reason})" if reason else "")
+
+
+def _rule(notation: str, call: Callable[..., Any]) -> Rule:
+    return builtin(notation, _derive, local=_local, exchange=_exchange, kernel=_kernel, call=call)
+
+
+def _gradient_of(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For `infer`, on the backward op's own operands."""
+
+    def call(q: Array, k: Array, v: Array, *rest: Array, **attributes: Any) -> Any:
+        primitive = getattr(primitives, f"{forward.__name__}_grad_p")
+        return primitive.bind(q, k, v, *rest, **({"scale": 1.0, "causal": False} | attributes))
+
+    return call
+
+
+def _dense(q: Array, k: Array, v: Array, segment_ids: Array | None = None, **options: Any) -> Array:
+    return ops.flash_attention(q, k, v, **({"segment_ids": segment_ids} | options))
+
+
+_Q, _KV = "b (ring query) (kv group) _", "b ring kv _"
+_FORWARD = f"{_Q}, {_KV}, {_KV}, b _ -> {_Q}, lse  [ring: exchange]"
+_BACKWARD = (
+    f"as forward, out, lse, dout -> {_Q}, {_KV}, {_KV}  [ring: exchange, group and query: sum]"
+)
+
+RULES = {
+    "flash_attention": _rule(_FORWARD, _dense),
+    "flash_attn_unpadded": _rule(_FORWARD, ops.flash_attn_unpadded),
+    "flash_attention_grad": _rule(_BACKWARD, _gradient_of(ops.flash_attention)),
+    "flash_attn_unpadded_grad": _rule(_BACKWARD, _gradient_of(ops.flash_attn_unpadded)),
+}

@@ -1,0 +1,106 @@
+"""Loops, branches and barriers. Values cross their edges through ports, one layout each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array, lax
+
+from autopar.program.ir import Op
+from autopar.spmd.rule import Port, builtin
+from autopar.spmd.signature import batched, whole_signature
+from autopar.spmd.site import Site
+
+
+def _scan_ports(op: Op) -> list[Port]:
+    (body,), consts, carry = op.regions, op.params["consts"], op.params["carry"]
+    ports = []
+    for i, inside in enumerate(body.inputs):
+        if consts <= i < consts + carry:
+            ports.append(Port(((op, i), (body, i - consts)), (inside, op.results[i - consts])))
+        else:
+            ports.append(Port(((op, i),), (inside,), stays_split=i >= consts))
+    stacked = range(carry, len(op.results))
+    return ports + [Port(((body, i),), (op.results[i],)) for i in stacked]
+
+
+def _scan_local(site: Site, *operands: Array) -> list[Array]:
+    params, (body,) = site.op.params, site.regions
+    consts, rest = operands[: params["consts"]], operands[params["consts"] :]
+    carried = params["carry"]
+
+    def step(carry: Sequence[Array], xs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        results = body(*consts, *carry, *xs)
+        return results[:carried], results[carried:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, list(rest[:carried]), rest[carried:], **options)
+    return [*carry, *ys]
+
+
+def _while_ports(op: Op) -> list[Port]:
+    (test, body), consts = op.regions, op.params["consts"]
+    ports = [Port(((test, 0),), (), reduced=True)]
+    for i, inside in enumerate(zip(test.inputs, body.inputs, strict=True)):
+        if i < consts:
+            ports.append(Port(((op, i),), inside))
+        else:
+            ports.append(Port(((op, i), (body, i - consts)), (*inside, op.results[i - consts])))
+    return ports
+
+
+def _while_local(site: Site, *operands: Array) -> list[Array]:
+    (test, body), count = site.regions, site.op.params["consts"]
+    consts, carry = operands[:count], list(operands[count:])
+    return lax.while_loop(lambda c: test(*consts, *c)[0], lambda c: body(*consts, *c), carry)
+
+
+def _cond_ports(op: Op) -> list[Port]:
+    inside = zip(*(branch.inputs for branch in op.regions), strict=True)
+    return [
+        Port(((op, 0),), (), reduced=True),
+        *(Port(((op, i),), values) for i, values in enumerate(inside, 1)),
+        *(Port(tuple((b, i) for b in op.regions), (y,)) for i, y in enumerate(op.results)),
+    ]
+
+
+def _cond_local(site: Site, index: Array, *operands: Array) -> Any:
+    if site.op.params["platforms"] is None:
+        return lax.switch(index, site.regions, *operands)
+    # Branches for other platforms may not even lower, so they must stay marked as such.
+    by_platform = {
+        platform: branch
+        for platforms, branch in zip(site.op.params["platforms"], site.regions, strict=True)
+        for platform in platforms or ["default"]
+    }
+    return lax.platform_dependent(*operands, **by_platform)
+
+
+def _barrier_ports(op: Op) -> list[Port]:
+    return [Port(((op, i),), (result,), stays_split=True) for i, result in enumerate(op.results)]
+
+
+_THROUGH = "..., ... -> ..., ...  [each value keeps one layout; partial sums pass]"
+
+RULES = {
+    "scan": builtin(
+        _THROUGH, None, ports=_scan_ports, local=_scan_local, trips=lambda op: op.params["length"]
+    ),
+    "while": builtin(_THROUGH, None, ports=_while_ports, local=_while_local, trips=lambda op: None),
+    "cond": builtin(_THROUGH, None, ports=_cond_ports, local=_cond_local, alternatives=True),
+    "optimization_barrier": builtin(
+        _THROUGH,
+        None,
+        ports=_barrier_ports,
+        local=lambda site, *operands: lax.optimization_barrier(operands),
+        aliases=True,
+    ),
+    "platform_index": builtin("-> ", whole_signature),
+    "sharding_constraint": builtin(
+        "... -> ...  [pinned]",
+        lambda op: batched(op, op.results[0].ndim),
+        local=lambda site, x: x,
+        aliases=True,
+    ),
+}

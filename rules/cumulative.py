@@ -1,0 +1,145 @@
+"""Running sums and extremes. Along a split axis: scan locally, then fold in a carried prefix."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from autopar import ops
+from autopar.exchange import device
+from autopar.exchange.transfer import Transfer
+from autopar.ops import cumulative
+from autopar.program.ir import Op
+from autopar.rules.ordering import along, derivative_call, pick_rule
+from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.signature import EXCHANGE, Signature, signature
+from autopar.spmd.site import Site
+
+State = Sequence[Array]  # a running value, and for ap.ops its index too
+Combine = Callable[[State, State], State]  # (earlier, later)
+
+
+def _derive(op: Op, *, linear: bool) -> Signature:
+    dims = along(op, op.params["axis"], "n")
+    return signature(
+        op,
+        [dims] * len(op.operands),
+        [dims] * len(op.results),
+        {"n": EXCHANGE},
+        linear=[[0]] if linear else [],
+    )
+
+
+def _rows(site: Site) -> int:
+    shape = site.result_shape()
+    return math.prod(shape) // max(shape[site.op.params["axis"]], 1)
+
+
+def _distances(site: Site) -> list[int]:
+    return [1 << level for level in range((site.ways("n") - 1).bit_length())]
+
+
+def _scan_exchange(site: Site) -> list[Transfer]:
+    return [
+        site.sends("collective-permute", "n", _rows(site) * result.itemsize)
+        for _ in _distances(site)
+        for result in site.op.results
+    ]
+
+
+def _scan_local(site: Site, x: Array, combine: Combine) -> State:
+    scanned: State = site.bind(x)
+    axes, n, axis = site.axes("n"), site.ways("n"), site.op.params["axis"]
+    if not axes:
+        return scanned
+    scanned = [scanned[0], *(index + site.operand_offset(axis) for index in scanned[1:])]
+    reverse = site.op.params.get("reverse", False)
+    order = range(n)[::-1] if reverse else range(n)
+    earlier_devices = n - 1 - lax.axis_index(axes) if reverse else lax.axis_index(axes)
+
+    def prepend(earlier: State, later: State, exists: Array) -> State:
+        return [
+            jnp.where(exists, a, b) for a, b in zip(combine(earlier, later), later, strict=True)
+        ]
+
+    # Doubling: after each round `total` spans twice as many devices, up to and including this one.
+    total: State = [lax.index_in_dim(part, 0 if reverse else -1, axis) for part in scanned]
+    prefix: State = ()
+    for distance in _distances(site):
+        pairs = list(zip(order, order[distance:], strict=False))
+        received = [device.permute(part, axes, pairs) for part in total]
+        total = prepend(received, total, earlier_devices >= distance)
+        prefix = prepend(received, prefix, earlier_devices >= distance) if prefix else received
+    return prepend(prefix, scanned, earlier_devices > 0)
+
+
+def _scan_rule(combine: Combine, *, linear: bool = False, call: Any = None) -> Rule:
+    return builtin(
+        f"a n -> a n{', a n' if call else ''}  [n: exchange{', linear' if linear else ''}]",
+        lambda op: _derive(op, linear=linear),
+        local=lambda site, x: _scan_local(site, x, combine),
+        exchange=_scan_exchange,
+        call=call,
+    )
+
+
+def _plain(function: Callable[[Array, Array], Array]) -> Combine:
+    return lambda earlier, later: [function(earlier[0], later[0])]
+
+
+def _extreme(matches_or_beats: Callable[[Array, Array], Array]) -> Combine:
+    """Serves lax's op and ap.ops', which share a name. Ties and NaNs go to the later one."""
+
+    def combine(earlier: State, later: State) -> State:
+        wins = matches_or_beats(later[0], earlier[0]) | (later[0] != later[0])
+        return [jnp.where(wins, b, a) for a, b in zip(earlier, later, strict=True)]
+
+    return combine
+
+
+def _gradient_local(site: Site, g: Array, indices: Array) -> Array:
+    """Indices never decrease, so all that point before a block point at one element, the first's."""
+    axes, axis = site.axes("n"), site.op.params["axis"]
+    if not axes:
+        return site.bind(g, indices)[0]
+    offset = site.operand_offset(axis)
+    owed = jnp.where(indices < offset, g, 0).sum(axis, keepdims=True)
+    to = jnp.where(indices < offset, indices, -1).max(axis, keepdims=True)
+    owed, to = (device.all_gather(part, axes, axis) for part in (owed, to))
+    (dx,) = site.bind(
+        jnp.concatenate([g, owed], axis), jnp.concatenate([indices, to], axis) - offset
+    )
+    return lax.slice_in_dim(dx, 0, g.shape[axis], axis=axis)
+
+
+def _gradient_exchange(site: Site) -> list[Transfer]:
+    operands = site.op.operands if site.axes("n") else []
+    return [site.sends("all-gather", "n", _rows(site) * operand.itemsize) for operand in operands]
+
+
+def _gradient_rule(primitive: Any) -> Rule:
+    return builtin(
+        "a n, a n -> a n  [n: exchange, linear in 0]",
+        lambda op: _derive(op, linear=True),
+        local=_gradient_local,
+        exchange=_gradient_exchange,
+        call=derivative_call(primitive),
+    )
+
+
+RULES = {
+    "cumsum": _scan_rule(_plain(operator.add), linear=True),
+    "cumprod": _scan_rule(_plain(operator.mul)),
+    "cumlogsumexp": _scan_rule(_plain(jnp.logaddexp)),
+    "cummax": _scan_rule(_extreme(operator.ge), call=ops.cummax),
+    "cummin": _scan_rule(_extreme(operator.le), call=ops.cummin),
+    "cummax_grad": _gradient_rule(cumulative.cummax_grad_p),
+    "cummin_grad": _gradient_rule(cumulative.cummin_grad_p),
+    "cummax_jvp": pick_rule(derivative_call(cumulative.cummax_jvp_p)),
+    "cummin_jvp": pick_rule(derivative_call(cumulative.cummin_jvp_p)),
+}

@@ -1,0 +1,131 @@
+"""Slices and updates at a position known only at run time. Its owners do the work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopar.layouts.layout import Shape
+from autopar.program.ir import Op, Value
+from autopar.rules.splicing import overwrite
+from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.rule import builtin
+from autopar.spmd.signature import SUM, Label, Signature, is_number, signature
+from autopar.spmd.site import Site
+
+
+def _cut_dims(x: Value, window: Shape) -> list[int]:
+    return [dim for dim, size in enumerate(x.shape) if window[dim] != size]
+
+
+def _window_dims(x: Value, window: Shape) -> list[Label]:
+    return [None if dim in _cut_dims(x, window) else dim for dim in range(x.ndim)]
+
+
+def _slice(op: Op) -> Signature:
+    x, (y,) = op.operands[0], op.results
+    kept = _window_dims(x, y.shape)
+    return signature(
+        op,
+        [range(x.ndim) if is_number(x) or x.dtype == bool else kept, *[[]] * x.ndim],
+        [kept],
+        dict.fromkeys(_cut_dims(x, y.shape), SUM),
+        linear=[[0]],
+    )
+
+
+def _update(op: Op) -> Signature:
+    x, update = op.operands[:2]
+    dims = range(x.ndim)
+    operands = [dims, _window_dims(x, update.shape), *[[]] * x.ndim]
+    return signature(op, operands, [dims], linear=[[0, 1]])
+
+
+def _local_start(site: Site, dim: int, start: Array, length: int) -> Array:
+    """Clamped within the whole array, as on one device, then counted from this block."""
+    last = site.op.operands[0].shape[dim] - length
+    start = jnp.asarray(start)
+    start = jnp.minimum(start, min(last, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
+    return jnp.maximum(start, 0) - site.operand_offset(dim)
+
+
+def _rows(x: Array, dim: int, first: Array, count: int) -> tuple[Array, Array]:
+    """`count` rows from `first` on, and which of them exist."""
+    index = first + jnp.arange(count, dtype=jnp.int32)
+    rows = jnp.take(x, index, dim, mode="clip")
+    return rows, lax.broadcast_in_dim((index >= 0) & (index < x.shape[dim]), rows.shape, [dim])
+
+
+def _slice_local(site: Site, x: Array, *starts: Array) -> Array:
+    window = site.op.results[0].shape
+    split = [dim for dim in _cut_dims(site.op.operands[0], window) if site.axes(dim)]
+    for dim in split:
+        rows, mine = _rows(x, dim, _local_start(site, dim, starts[dim], window[dim]), window[dim])
+        x = lax.select(mine, rows, jnp.zeros_like(rows))
+    return site.bind(x, *starts, slice_sizes=site.result_shape())[0]
+
+
+def _update_local(site: Site, x: Array, update: Array, *starts: Array) -> Array:
+    window = site.op.operands[1].shape
+    split = [dim for dim in _cut_dims(site.op.operands[0], window) if site.axes(dim)]
+    if not split:
+        return site.bind(x, update, *starts)[0]
+    at = [jnp.int32(0)] * x.ndim
+    mine = jnp.ones(update.shape, bool)
+    for dim in _cut_dims(site.op.operands[0], window):
+        start, count = (
+            _local_start(site, dim, starts[dim], window[dim]),
+            min(window[dim], x.shape[dim]),
+        )
+        at[dim] = jnp.clip(start, 0, x.shape[dim] - count)
+        if dim in split:
+            update, exists = _rows(update, dim, at[dim] - start, count)
+            mine = _rows(mine, dim, at[dim] - start, count)[0] & exists
+    old = lax.dynamic_slice(x, at, update.shape)
+    return lax.dynamic_update_slice(x, lax.select(mine, update, old), at)
+
+
+def _known_start(
+    op: Op, rewriter: Rewriter, starts: Sequence[Value], window: Shape
+) -> Shape | None:
+    known = [rewriter.constant(start) for start in starts]
+    if not known or not all(window) or any(start is None for start in known):
+        return None
+    last = np.subtract(op.operands[0].shape, window)
+    return tuple(map(int, np.clip(np.array(known, np.int64), 0, last)))
+
+
+def _static_slice(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    window = op.results[0].shape
+    if (start := _known_start(op, rewriter, op.operands[1:], window)) is None:
+        return None
+    stop = tuple(a + n for a, n in zip(start, window, strict=True))
+    return rewriter.call(lambda x: lax.slice(x, start, stop), op.operands[:1], op.origin)
+
+
+def _static_update(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    x, update, *starts = op.operands
+    start = _known_start(op, rewriter, starts, update.shape)
+    if start is None or not rewriter.has_rule("splice"):
+        return None
+    return overwrite(op, rewriter, x, update, start)
+
+
+RULES = {
+    "dynamic_slice": builtin(
+        "a s, , -> a _  [s: sum, linear]",
+        _slice,
+        local=_slice_local,
+        rewrite=_static_slice,
+        fuses=True,
+    ),
+    "dynamic_update_slice": builtin(
+        "a s, a _, , -> a s  [linear in 0 + 1]",
+        _update,
+        local=_update_local,
+        rewrite=_static_update,
+    ),
+}

@@ -1,0 +1,140 @@
+"""Sorting and top-k."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from autopar import ops
+from autopar.exchange import device
+from autopar.exchange.transfer import Transfer
+from autopar.ops.top import topk_grad_p, topk_jvp_p
+from autopar.program.ir import Op
+from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature
+from autopar.spmd.site import Site
+
+
+def along(op: Op, axis: int, name: Label) -> list[Label]:
+    """Free dimensions, but for `name` at `axis`."""
+    rank = op.results[0].ndim
+    return [name if dim == axis % rank else dim for dim in range(rank)]
+
+
+def whole_along(parameter: str) -> Callable[[Op], Signature]:
+    def derive(op: Op) -> Signature:
+        dims = along(op, op.params[parameter], None)
+        return signature(op, [dims] * len(op.operands), [dims] * len(op.results))
+
+    return derive
+
+
+def _top(op: Op) -> Signature:
+    axis = op.params["axis"]
+    return signature(op, [along(op, axis, "n")], [along(op, axis, None)] * 2, {"n": EXCHANGE})
+
+
+def _merges(site: Site) -> list[int]:
+    """How many candidates each round of merging starts with.
+
+    With a power of two of devices, pairs swap their best in log2(n) rounds; else all gather once.
+    """
+    n, k = site.ways("n"), site.op.params["k"]
+    held = site.operand_shape()[site.op.params["axis"]]
+    rounds = n.bit_length() - 1 if n.bit_count() == 1 else 1
+    return [min(k, held << level) for level in range(rounds)]
+
+
+def _top_exchange(site: Site) -> list[Transfer]:
+    rows = math.prod(site.operand_shape()) // max(site.operand_shape()[site.op.params["axis"]], 1)
+    pairwise = site.ways("n").bit_count() == 1
+    return [
+        site.sends("collective-permute" if pairwise else "all-gather", "n", rows * k * y.itemsize)
+        for k in _merges(site)
+        for y in site.op.results
+    ]
+
+
+def _top_local(site: Site, x: Array) -> list[Array]:
+    axes, n, axis = site.axes("n"), site.ways("n"), site.op.params["axis"]
+    if not axes:
+        return site.bind(x)
+
+    def best(values: Array) -> list[Array]:
+        return site.bind(values, k=min(site.op.params["k"], values.shape[axis]))
+
+    def pooled(mine: Array, bit: int) -> Array:
+        """Candidates in the order of their devices, so that ties still go to the lowest index."""
+        if n.bit_count() > 1:
+            return device.all_gather(mine, axes, axis)
+        theirs = device.permute(mine, axes, [(i, i ^ bit) for i in range(n)])
+        lower = (lax.axis_index(axes) & bit) == 0
+        return jnp.concatenate(
+            [lax.select(lower, mine, theirs), lax.select(lower, theirs, mine)], axis
+        )
+
+    values, indices = best(x)
+    indices += site.operand_offset(axis)
+    for level in range(len(_merges(site))):
+        values, picks = best(pooled(values, 1 << level))
+        indices = jnp.take_along_axis(pooled(indices, 1 << level), picks, axis, mode="clip")
+    return [values, indices]
+
+
+def _top_rule(call: Callable[..., Any]) -> Rule:
+    return builtin(
+        "a n -> a _, a _  [n: exchange]", _top, local=_top_local, exchange=_top_exchange, call=call
+    )
+
+
+def _scatter_back(op: Op) -> Signature:
+    axis = op.params["axis"]
+    return signature(op, [along(op, axis, None)] * 2, [along(op, axis, "n")], linear=[[0]])
+
+
+def _scatter_back_local(site: Site, g: Array, indices: Array) -> list[Array]:
+    axis = site.op.params["axis"]
+    return site.bind(g, indices - site.result_offset(axis), size=site.result_shape()[axis])
+
+
+def _pick(op: Op) -> Signature:
+    table, picks = along(op, op.params["axis"], "n"), along(op, op.params["axis"], "k")
+    return signature(op, [table, picks], [picks], {"n": SUM}, linear=[[0]])
+
+
+def pick_rule(call: Callable[..., Any]) -> Rule:
+    """For the tangent of an op that selects: each device gives what it holds, and 0 elsewhere."""
+    return builtin(
+        "a n, a k -> a k  [n: sum, linear in 0]",
+        _pick,
+        local=lambda site, t, at: site.bind(t, at - site.operand_offset(site.op.params["axis"])),
+        call=call,
+    )
+
+
+def derivative_call(primitive: Any) -> Callable[..., Any]:
+    """For `infer`: a derivative's primitive, taking a negative axis as its forward op does."""
+    return lambda x, y, axis=-1, **params: primitive.bind(x, y, axis=axis % x.ndim, **params)
+
+
+RULES = {
+    "sort": builtin(
+        "a _, a _ -> a _, a _",
+        whole_along("dimension"),
+        call=lambda *operands, **attributes: lax.sort(operands, **attributes),
+    ),
+    "approx_top_k": builtin("a _ -> a _, a _", whole_along("reduction_dimension")),
+    "top_k": _top_rule(lax.top_k),
+    "topk": _top_rule(ops.topk),
+    "topk_grad": builtin(
+        "a _, a _ -> a n  [linear in 0]",
+        _scatter_back,
+        local=_scatter_back_local,
+        call=derivative_call(topk_grad_p),
+    ),
+    "topk_jvp": pick_rule(derivative_call(topk_jvp_p)),
+}

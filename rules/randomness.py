@@ -1,0 +1,87 @@
+"""Random numbers, bit for bit those of one device."""
+
+from __future__ import annotations
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from autopar.exchange.device import is_key
+from autopar.program.ir import Op
+from autopar.rules.elementwise import elementwise, elementwise_signature
+from autopar.rules.shapes import common_leading_dims
+from autopar.spmd.rule import builtin
+from autopar.spmd.signature import Signature, batched, whole_signature
+from autopar.spmd.site import Site
+
+
+def _generator(op: Op) -> str:
+    key = next(value for value in (*op.operands, *op.results) if is_key(value.dtype))
+    return str(key.dtype).removeprefix("key<").removesuffix(">")
+
+
+def _per_key(op: Op) -> Signature:
+    """The rbg generators draw a whole batch from its first key, so their batches stay whole."""
+    return batched(op, 0 if "rbg" in _generator(op) else op.operands[0].ndim)
+
+
+def _fold_in(op: Op) -> Signature:
+    return whole_signature(op) if "rbg" in _generator(op) else elementwise_signature(op)
+
+
+def _bits(op: Op) -> Signature:
+    """Threefry hashes each element's own position, so a device can make just its part."""
+    words = len(op.results) * -(-op.params["bit_width"] // 32)
+    if _generator(op) == "fry" and jax.config.jax_threefry_partitionable and words <= 2:
+        return batched(op, op.results[0].ndim)
+    return _per_key(op)
+
+
+def _bits_local(site: Site, keys: Array) -> list[Array]:
+    shape, dtype = site.result_shape(), site.op.results[0].dtype
+    if shape[keys.ndim :] == site.op.params["shape"]:
+        return site.bind(keys)
+    data = jax.random.key_data(keys)
+    key = (lax.broadcast_in_dim(data[..., i], shape, range(keys.ndim)) for i in range(2))
+    a, b = threefry2x32_p.bind(*key, *_positions(site, keys.ndim))
+    if len(site.op.results) == 2:
+        return [a.astype(dtype), b.astype(dtype)]
+    return [a.astype(dtype) << 32 | b if dtype == np.uint64 else (a ^ b).astype(dtype)]
+
+
+def _positions(site: Site, first_dim: int) -> tuple[Array, Array]:
+    """Each local element's row-major position in the whole draw, as high and low 32 bits."""
+    shape, whole = site.result_shape(), site.op.results[0].shape
+    high = low = jnp.zeros(shape, jnp.uint32)
+    for dim in range(first_dim, len(shape)):
+        index = lax.broadcasted_iota(jnp.uint32, shape, dim) + jnp.uint32(site.result_offset(dim))
+        stride_high, stride_low = map(np.uint32, divmod(math.prod(whole[dim + 1 :]), 2**32))
+        term = index * stride_low
+        low += term
+        if math.prod(whole[first_dim:]) > 2**32:
+            high += index * stride_high + lax.mulhi(index, stride_low) + (low < term)
+    return high, low
+
+
+_PER_KEY = builtin("keys -> keys _", _per_key)
+_ONE_STREAM = builtin("_ -> _  [one stream, which no device can skip ahead in]", whole_signature)
+
+RULES = {
+    "random_bits": builtin("keys -> keys ...", _bits, local=_bits_local, fuses=True),
+    "random_fold_in": builtin("..., ... -> ...", _fold_in),
+    "random_seed": _PER_KEY,
+    "random_split": _PER_KEY,
+    "random_gamma": _PER_KEY,
+    "random_poisson": _PER_KEY,
+    "raw_bits": _PER_KEY,
+    "random_wrap": builtin("... _ -> ...", common_leading_dims, fuses=True),
+    "random_unwrap": builtin("... -> ... _", common_leading_dims, fuses=True),
+    **dict.fromkeys(
+        ("random_clone", "threefry2x32", "threefry4x32", "philox2x32", "philox4x32"), elementwise()
+    ),
+    "rng_bit_generator": _ONE_STREAM,
+}

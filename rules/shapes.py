@@ -1,0 +1,180 @@
+"""Ops that make an array from nothing, or show the same elements in another shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopar import ops
+from autopar.program.ir import Op
+from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.signature import Label, Signature, batched, signature, whole_signature
+from autopar.spmd.site import Site
+
+
+def _at_local(parameter: str) -> Callable[..., list[Array]]:
+    return lambda site, *operands: site.bind(*operands, **{parameter: site.result_shape()})
+
+
+def broadcast_rule(targets: Callable[[Op], Sequence[int]], **behaviour: Any) -> Rule:
+    """`targets` gives the result's dimension for each of the operand's.
+
+    A dimension that the op makes or widens is free too: each device makes only its part.
+    """
+
+    def derive(op: Op) -> Signature:
+        (x,), (y,) = op.operands, op.results
+        kept = [d if n == y.shape[d] else None for d, n in zip(targets(op), x.shape, strict=True)]
+        return signature(op, [kept], [range(y.ndim)], linear=[[0]])
+
+    def evaluate(op: Op, x: np.ndarray) -> np.ndarray:
+        return np.expand_dims(x, [d for d in range(op.results[0].ndim) if d not in targets(op)])
+
+    return builtin(
+        "a _ -> new a wide  [linear]",
+        derive,
+        local=_at_local("shape"),
+        evaluate=evaluate,
+        cheap=True,
+        fuses=True,
+        **behaviour,
+    )
+
+
+def _right_aligned(op: Op) -> range:
+    return range(op.results[0].ndim - op.operands[0].ndim, op.results[0].ndim)
+
+
+def _anywhere(op: Op) -> Signature:
+    return batched(op, op.results[0].ndim)
+
+
+def _iota_local(site: Site) -> Array:
+    dim = site.op.params["dimension"]
+    if not site.axes(dim):
+        return site.bind(shape=site.result_shape())[0]
+    index = lax.broadcasted_iota(np.int32, site.result_shape(), dim) + site.result_offset(dim)
+    return index.astype(site.op.results[0].dtype)
+
+
+def _iota_constant(op: Op) -> np.ndarray:
+    return np.indices(op.results[0].shape, sparse=True)[op.params["dimension"]]
+
+
+def _reshape(op: Op) -> Signature:
+    """Cuts both shapes into the longest common sequence of factors."""
+    (x,), (y,) = op.operands, op.results
+    if x.size == 0:
+        return whole_signature(op)
+    labels: tuple[list[list[Hashable]], ...] = ([[] for _ in x.shape], [[] for _ in y.shape])
+    order = op.params["dimensions"] or range(x.ndim)
+    old = [(dim, x.shape[dim]) for dim in order if x.shape[dim] > 1]
+    new = [(dim, size) for dim, size in enumerate(y.shape) if size > 1]
+    sizes: dict[Hashable, int] = {}
+    while old:
+        (i, a), (j, b) = old.pop(0), new.pop(0)
+        if (common := math.gcd(a, b)) > 1:
+            labels[0][i].append(len(sizes))
+            labels[1][j].append(len(sizes))
+            sizes[len(sizes)] = common
+        if common in (a, b):
+            old[:0] = [(i, a // common)] if a > common else []
+            new[:0] = [(j, b // common)] if b > common else []
+            continue
+        while a != b:  # elements interleave until the two shapes meet again
+            a, b = (a * old.pop(0)[1], b) if a < b else (a, b * new.pop(0)[1])
+    return signature(op, labels[:1], labels[1:], sizes=sizes, linear=[[0]])
+
+
+def _reshaped_constant(op: Op, x: np.ndarray) -> np.ndarray:
+    order = op.params.get("dimensions") if op.name == "reshape" else None
+    return (x if order is None else x.transpose(order)).reshape(op.results[0].shape)
+
+
+def _transpose(op: Op) -> Signature:
+    return signature(op, [range(op.operands[0].ndim)], [op.params["permutation"]], linear=[[0]])
+
+
+def _squeeze(op: Op) -> Signature:
+    dims = range(op.operands[0].ndim)
+    kept = [dim for dim in dims if dim not in op.params["dimensions"]]
+    return signature(op, [dims], [kept], linear=[[0]])
+
+
+def _with_whole(rank: int, axis: int) -> list[Label]:
+    return [*range(axis), None, *range(axis, rank)]
+
+
+def _stack(op: Op) -> Signature:
+    rank, count = op.operands[0].ndim, len(op.operands)
+    stacked = _with_whole(rank, op.params["axis"])
+    return signature(op, [range(rank)] * count, [stacked], linear=[range(count)])
+
+
+def _unstack(op: Op) -> Signature:
+    rank = op.operands[0].ndim - 1
+    stacked = _with_whole(rank, op.params["axis"])
+    return signature(op, [stacked], [range(rank)] * len(op.results), linear=[[0]])
+
+
+def _tile(op: Op) -> Signature:
+    (x,), repeats = op.operands, op.params["reps"]
+    if op.results[0].size == 0:
+        return whole_signature(op)
+    sizes: dict[Hashable, int] = {f"copy{dim}": count for dim, count in enumerate(repeats)}
+    tiled: list[Label] = [[f"copy{dim}", dim] for dim in range(x.ndim)]
+    return signature(op, [range(x.ndim)], [tiled], sizes=sizes, linear=[[0]])
+
+
+def _tile_local(site: Site, x: Array) -> list[Array]:
+    repeats = site.op.params["reps"]
+    return site.bind(x, reps=tuple(n // site.ways(f"copy{dim}") for dim, n in enumerate(repeats)))
+
+
+def common_leading_dims(op: Op) -> Signature:
+    """For ops that add or drop trailing dimensions, such as the bytes of an element."""
+    return batched(op, min(value.ndim for value in (*op.operands, *op.results)))
+
+
+def _empty(site: Site) -> Array:
+    return jnp.zeros(site.result_shape(), site.op.results[0].dtype)
+
+
+_MADE = {"cheap": True, "fuses": True}
+
+RULES = {
+    "literal": builtin(
+        "-> _",
+        whole_signature,
+        local=lambda site: [site.op.params["value"]],
+        evaluate=lambda op: op.params["value"],
+        **_MADE,
+    ),
+    "iota": builtin("-> ...", _anywhere, local=_iota_local, evaluate=_iota_constant, **_MADE),
+    **dict.fromkeys(("empty", "empty2"), builtin("-> ...", _anywhere, local=_empty, **_MADE)),
+    "broadcast_in_dim": broadcast_rule(lambda op: op.params["broadcast_dimensions"]),
+    "expand": broadcast_rule(_right_aligned, call=ops.expand),
+    "reshape": builtin(
+        "(a b) c -> a (b c)  [linear]",
+        _reshape,
+        local=_at_local("new_sizes"),
+        evaluate=_reshaped_constant,
+        fuses=True,
+    ),
+    "squeeze": builtin("a _ b -> a b  [linear]", _squeeze, evaluate=_reshaped_constant, fuses=True),
+    "transpose": builtin(
+        "a b -> b a  [linear]",
+        _transpose,
+        evaluate=lambda op, x: x.transpose(op.params["permutation"]),
+        fuses=True,
+    ),
+    "stack": builtin("a b, a b -> a _ b  [linear]", _stack, fuses=True),
+    "unstack": builtin("a _ b -> a b, a b  [linear]", _unstack, fuses=True),
+    "tile": builtin("a b -> a (copy b)  [linear]", _tile, local=_tile_local, fuses=True),
+    "bitcast_convert_type": builtin("... -> ... _", common_leading_dims, fuses=True),
+}

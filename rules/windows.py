@@ -1,0 +1,211 @@
+"""Convolutions and pooling. Along a split dimension, neighbours exchange halos."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from autopar.exchange.delivery import deliver
+from autopar.exchange.routing import Copy, Route, Span, Tiling, plan_route, tiling
+from autopar.exchange.transfer import Transfer
+from autopar.program.ir import Op
+from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
+from autopar.spmd.site import Site
+
+
+class Slide(NamedTuple):
+    """How a window moves along one dimension, as one device sees it."""
+
+    outputs: int
+    window: int
+    stride: int
+    window_dilation: int
+    base_dilation: int
+    low: int
+    splits_window: bool = False  # devices share out the window, not the outputs
+
+    @property
+    def advance(self) -> int:
+        """From one device's reach to the next's, in dilated positions."""
+        return (
+            self.window * self.window_dilation if self.splits_window else self.outputs * self.stride
+        )
+
+    def halo(self) -> tuple[Span, tuple[int, int]]:
+        """The elements that a device reads, and the padding that is left to apply to them."""
+        reach = (self.outputs - 1) * self.stride + (self.window - 1) * self.window_dilation + 1
+        first = -(self.low // self.base_dilation)
+        low = first * self.base_dilation + self.low
+        count = max((reach - 1 - low) // self.base_dilation + 1, 1)
+        high = reach - low - (count - 1) * self.base_dilation - 1
+        return Span((), count, self.advance // self.base_dilation, first), (low, high)
+
+
+Slides = Callable[[Site], Mapping[int, Slide]]  # for the split dimensions of the first operand
+
+
+def _halo_route(site: Site, slides: Mapping[int, Slide]) -> tuple[Route, Tiling]:
+    shape = site.op.operands[0].shape
+    source = tiling(shape, site.placement.operands[0], site.mesh)
+    spans = list(source.spans)
+    for dim, slide in slides.items():
+        spans[dim] = slide.halo()[0]._replace(axes=spans[dim].axes)
+    target, origin = Tiling(tuple(spans)), (0,) * len(shape)
+    return plan_route((Copy(0, 0, origin, origin, shape),), (source,), (target,), site.mesh), target
+
+
+def _with_halos(site: Site, slides: Mapping[int, Slide], x: Array, fill: Any) -> Array:
+    if not slides:
+        return x
+    route, target = _halo_route(site, slides)
+    return deliver(route, [x], [jnp.full(target.block, fill, x.dtype)])[0]
+
+
+def _exchanging(slides: Slides) -> dict[str, Any]:
+    def exchange(site: Site) -> list[Transfer]:
+        if not (split := slides(site)):
+            return []
+        return _halo_route(site, split)[0].transfers(site.op.operands[0].itemsize)
+
+    def allows(site: Site) -> bool:
+        return all(slide.advance % slide.base_dilation == 0 for slide in slides(site).values())
+
+    return {"exchange": exchange, "allows": allows}
+
+
+def _conv(op: Op) -> Signature:
+    (x, w), (y,) = op.operands, op.results
+    x_dims, w_dims, y_dims = op.params["dimension_numbers"]
+    groups, batch_groups = op.params["feature_group_count"], op.params["batch_group_count"]
+    lhs: dict[int, Label] = {
+        x_dims[0]: ["g", "b"] if batch_groups > 1 else "b",
+        x_dims[1]: ["g", "c"] if groups > 1 else "c",
+    }
+    rhs: dict[int, Label] = {w_dims[0]: ["g", "o"], w_dims[1]: "c"}
+    out: dict[int, Label] = {y_dims[0]: "b", y_dims[1]: ["g", "o"]}
+    splits: dict[Hashable, Split] = {"c": SUM}
+    for i, (a, b, c) in enumerate(zip(x_dims[2:], w_dims[2:], y_dims[2:], strict=True)):
+        lhs[a] = f"s{i}"
+        if w.shape[b] > y.shape[c]:  # a kernel's gradient: the window is the image
+            rhs[b], splits[f"s{i}"] = f"s{i}", Split("sum", exchange=True)
+        else:
+            out[c], splits[f"s{i}"] = f"s{i}", EXCHANGE
+    count = groups * batch_groups
+    window = w.size / max(w.shape[w_dims[0]], 1) / math.prod(op.params["lhs_dilation"])
+    return signature(
+        op,
+        [map(lhs.get, range(x.ndim)), map(rhs.get, range(w.ndim))],
+        [map(out.get, range(y.ndim))],
+        splits,
+        sizes={"g": count, "o": w.shape[w_dims[0]] // count},
+        linear=[[0], [1]],
+        flops=2.0 * y.size * window,
+    )
+
+
+def _conv_slides(site: Site) -> dict[int, Slide]:
+    params = site.op.params
+    x_dims, w_dims, y_dims = params["dimension_numbers"]
+    return {
+        x_dims[2 + i]: Slide(
+            site.result_shape()[y_dims[2 + i]],
+            site.operand_shape(1)[w_dims[2 + i]],
+            stride,
+            params["rhs_dilation"][i],
+            params["lhs_dilation"][i],
+            params["padding"][i][0],
+            splits_window=bool(site.placement.operands[1].dims[w_dims[2 + i]]),
+        )
+        for i, stride in enumerate(params["window_strides"])
+        if site.axes(f"s{i}")
+    }
+
+
+def _conv_local(site: Site, x: Array, w: Array) -> list[Array]:
+    params, slides = site.op.params, _conv_slides(site)
+    spatial = zip(params["dimension_numbers"][0][2:], params["padding"], strict=True)
+    counts = {
+        name: max(params[name] // site.ways("g"), 1)
+        for name in ("feature_group_count", "batch_group_count")
+    }
+    padding = tuple(slides[dim].halo()[1] if dim in slides else pad for dim, pad in spatial)
+    return site.bind(_with_halos(site, slides, x, 0), w, padding=padding, **counts)
+
+
+def _is_aligned(op: Op, dim: int) -> bool:
+    """Whether equal blocks of the outputs read only the matching blocks of the input."""
+    params, ones = op.params, (1,) * (dim + 1)
+    sizes = [value.shape[dim] for value in (*op.operands, *op.results) if value.ndim]
+    stride = params["window_strides"][dim]
+    reach = (params["window_dimensions"][dim] - 1) * params.get("window_dilation", ones)[dim] + 1
+    plain = params.get("base_dilation", ones)[dim] == 1 and not any(params["padding"][dim])
+    return bool(plain and reach <= stride and max(sizes) == min(sizes) * stride)
+
+
+def _pool(op: Op, *, halos: bool, linear: bool = False) -> Signature:
+    rank = op.results[0].ndim
+    unaligned = [dim for dim in range(rank) if not _is_aligned(op, dim)]
+    dims = [None if dim in unaligned and not halos else dim for dim in range(rank)]
+    return signature(
+        op,
+        [dims[: value.ndim] for value in op.operands],
+        [dims] * len(op.results),
+        dict.fromkeys(unaligned, EXCHANGE),
+        linear=[[0]] if linear else [],
+    )
+
+
+def _pool_slides(site: Site) -> dict[int, Slide]:
+    names = ("window_dimensions", "window_strides", "window_dilation", "base_dilation")
+    params = site.op.params
+    return {
+        dim: Slide(size, *(params[name][dim] for name in names), params["padding"][dim][0])  # type: ignore[call-arg]
+        for dim, size in enumerate(site.result_shape())
+        if site.axes(dim) and not _is_aligned(site.op, dim)
+    }
+
+
+def _pooling(neutral: Callable[[Any], Any], *, linear: bool = False) -> Rule:
+    def local(site: Site, x: Array) -> list[Array]:
+        slides, padding = _pool_slides(site), enumerate(site.op.params["padding"])
+        left = tuple(slides[dim].halo()[1] if dim in slides else pad for dim, pad in padding)
+        return site.bind(_with_halos(site, slides, x, neutral(x.dtype)), padding=left)
+
+    return builtin(
+        f"b s -> b s  [s: exchange{', linear' if linear else ''}]",
+        lambda op: _pool(op, halos=True, linear=linear),
+        local=local,
+        **_exchanging(_pool_slides),
+    )
+
+
+def _limits(dtype: Any) -> tuple[Any, Any]:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return (False, True) if dtype == jnp.bool_ else (-math.inf, math.inf)
+
+
+_ALIGNED = builtin(
+    "b s, b s -> b s  [s: only if windows do not overlap]", lambda op: _pool(op, halos=False)
+)
+
+RULES = {
+    "conv_general_dilated": builtin(
+        "b (g c) s, (g o) c _ -> b (g o) s  [c: sum, s: exchange, linear in 0; in 1]",
+        _conv,
+        local=_conv_local,
+        **_exchanging(_conv_slides),
+    ),
+    "reduce_window_sum": _pooling(lambda dtype: 0, linear=True),
+    "reduce_window_max": _pooling(lambda dtype: _limits(dtype)[0]),
+    "reduce_window_min": _pooling(lambda dtype: _limits(dtype)[1]),
+    "reduce_window": _ALIGNED,
+    "select_and_gather_add": _ALIGNED,
+    "select_and_scatter": _ALIGNED,
+    "select_and_scatter_add": _ALIGNED,
+}
