@@ -1,0 +1,1 @@
+"""The `autopar` command. Each subcommand is a module with `add_arguments` and `run`."""
