@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from html import escape
 from typing import Any, NamedTuple
 
 from autopar.layouts.mesh import AnyMesh
@@ -103,6 +104,37 @@ class Plan:
             for run in runs
             if (node := run.node) and (kernel := run.behaviour.kernel)
         }
+
+    def summary(self) -> dict[str, Any]:
+        """The forecast figures, ready for `json.dumps`. Sizes are bytes, and times seconds."""
+        limit = self._settings.memory_limit
+        return {
+            "version": 1,
+            "mesh": dict(self._schedule.mesh),
+            "strategy": self._settings.strategy,
+            "hardware": self.hardware.name,
+            "step_seconds": self.step_seconds,
+            "overlapped_seconds": self.overlapped_seconds,
+            "compute_seconds": self._totals.compute_seconds,
+            "communication_seconds": self._totals.communication_seconds,
+            "mfu": self.mfu,
+            "peak_bytes": self.peak_bytes,
+            "memory_limit": int(limit) if 0 < limit < float("inf") else None,
+            "memory_by_kind": self.memory_by_kind,
+            "wire_bytes": self.wire_bytes,
+            "bytes_by_axis": self.bytes_by_axis,
+            "kernels": self.kernels,
+            "losses": len(self.losses),
+            "fallbacks": len(self.fallbacks),
+        }
+
+    def explain(self) -> str:
+        """The plan on one screen."""
+        return "\n".join(f"{name}: {value}" for name, value in self.summary().items())
+
+    def html(self) -> str:
+        """The report as one self-contained page."""
+        return f"<!doctype html><meta charset=utf-8><pre>{escape(self.explain())}</pre>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, for `ap.load_plan`."""
