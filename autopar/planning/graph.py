@@ -11,7 +11,7 @@ from autopar.layouts.specs import Pin
 from autopar.program.ir import Op, Program, Value
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import FALLBACK, Behaviour, Port, RuleTable, Slot, signature_of
-from autopar.spmd.signature import Signature, signature
+from autopar.spmd.signature import Dims, Signature, signature
 from autopar.spmd.site import Site
 
 _GUESSED_TRIPS = 8  # of a while loop: enough that work is rather done outside it
@@ -39,6 +39,13 @@ class Node:
     trips: int
     is_fallback: bool = False
     stays_split: bool = False
+
+
+def pin_of(node: Node) -> tuple[Pin, Dims] | None:
+    """A node's pin, with the dimensions of the array that it is on."""
+    if node.op.operand_pin:
+        return node.op.operand_pin, node.signature.operands[0]
+    return (node.op.result_pin, node.signature.results[0]) if node.op.result_pin else None
 
 
 class End(NamedTuple):

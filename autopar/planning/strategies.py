@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
 from autopar.errors import AutoparError
-from autopar.planning.costs import Time, Traffic, local_bytes
+from autopar.planning.costs import Time, Traffic
 from autopar.planning.fitting import Progress, Trial, evaluate, fit
 from autopar.planning.forecast import sent_by, totals
 from autopar.planning.graph import Graph
@@ -19,6 +20,7 @@ from autopar.program.ir import Value
 from autopar.program.source import short
 from autopar.sizes import format_bytes
 
+_NEGLIGIBLE = 0.05  # of the bytes sent over an axis
 TIGHTEST = 0  # as a limit: none can meet it, so the smallest plan is taken, without an error
 
 
@@ -79,29 +81,26 @@ def _within(
 
 
 def _obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
-    """Axes over which something is sent other than the sums that splitting them has to leave."""
-    axes: set[str] = set()
-    for instruction, _ in schedule.walk():
+    """Axes over which much is sent besides the sums that splitting them has to leave."""
+    total: Counter[str] = Counter()
+    avoidable: Counter[str] = Counter()
+    for instruction, times in schedule.walk():
         for sent in sent_by(instruction, schedule):
+            sizes = dict.fromkeys(sent.axes, round(sent.bytes * times))
+            total.update(sizes)
             summed = sent.kind in ("all-reduce", "reduce-scatter")
-            if not summed or (
-                isinstance(instruction, Move) and _is_wasteful(schedule, instruction)
-            ):
-                axes.update(sent.axes)
-    return schedule.mesh.ordered(axes)
+            if not summed or (isinstance(instruction, Move) and _is_wasteful(schedule, instruction)):
+                avoidable.update(sizes)
+    return schedule.mesh.ordered(a for a in avoidable if avoidable[a] > _NEGLIGIBLE * total[a])
 
 
 def _is_wasteful(schedule: Schedule, move: Move) -> bool:
-    """A sum in the middle of the work that is larger than all it was made from."""
+    """A sum in the middle of the work that is as large as all that it was made from."""
     graph, value = schedule.graph, move.inputs[0].value
     maker = graph.made_by[value].node
     while maker.role == "op" and not maker.signature.flops and maker.op.operands:
         maker = graph.made_by[max(maker.op.operands, key=lambda x: x.nbytes)].node
-    operands = zip(maker.op.operands, schedule.placements[maker.index].operands, strict=True)
-    gathered = sum(local_bytes(*pair, graph.mesh) for pair in operands) * graph.mesh.ways(
-        move.step.axes
-    )
-    larger = 2 * local_bytes(value, move.step.before, graph.mesh) > gathered
+    larger = value.size >= sum(operand.size for operand in maker.op.operands)
     return larger and bool(maker.signature.flops) and _feeds_heavy_op(graph, value)
 
 

@@ -42,6 +42,9 @@ def encode_patches(
             )
         by_side = frequencies(config.head_dim // 2, config.rope_theta)
         cos, sin = rotary(batch["patch_positions"], np.tile(by_side, 2), [len(by_side)] * 2)
+        with jax.named_scope("rotary"):
+            cos = ops.expand(cos, (-1, -1, config.num_heads, -1))
+            sin = ops.expand(sin, (-1, -1, config.num_heads, -1))
         x, _ = scan_layers(block, x, params["blocks"], remat)
         return _merger(params["merger"], x, config.patches_per_token)
 
@@ -50,8 +53,6 @@ def _attention(params: Params, x: Array, cos: Array, sin: Array, cu_seqlens: Arr
     with jax.named_scope("attn"):
         qkv = linear("bne,echd->bnchd", x, params["qkv"], params["qkv_bias"])
         q, k, v = jnp.unstack(qkv, axis=2)
-        cos = ops.expand(cos, q.shape)
-        sin = ops.expand(sin, q.shape)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         attended = ops.flash_attn_unpadded(q, k, v, cu_seqlens, cu_seqlens)
         return linear("bnhd,hde->bne", attended, params["o"], params["o_bias"])
