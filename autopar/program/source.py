@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import sysconfig
 import traceback
 from pathlib import Path
@@ -15,7 +16,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 @functools.cache
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     path = Path(filename)
     if path.is_relative_to(_PACKAGE):
         return path.relative_to(_PACKAGE).parts[0] in ("models", "training", "cli")
@@ -29,16 +30,20 @@ def user_line(stack: Any) -> str:
     """`stack` is the traceback that JAX records with each equation."""
     if stack is not None:
         for code, instruction in zip(*stack.raw_frames(), strict=True):
-            if _is_users(code.co_filename):
+            if is_users(code.co_filename):
                 return f"{code.co_filename}:{stack.code_addr2line(code, instruction)}"
     return ""
 
 
 def failing_line(error: BaseException) -> str:
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    return next((f"{f.filename}:{f.lineno}" for f in frames if _is_users(f.filename)), "")
+    return next((f"{f.filename}:{f.lineno}" for f in frames if is_users(f.filename)), "")
 
 
 def short(source: str) -> str:
     """The file with one folder, which is enough to find it and fits a table."""
+    file, _, line = source.rpartition(":")
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell and (cell := shell.compile.format_code_name(file)):
+        return f"{cell[1]}:{line}"  # a notebook's cell, as in `In[3]:5`
     return "/".join(Path(source).parts[-2:]) if Path(source).is_absolute() else source
