@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterable, Sequence
 
-from autopar.planning.graph import Graph, Node
-from autopar.planning.roles import Roles, pin_of
+from autopar.planning.graph import Graph, Node, pin_of
+from autopar.planning.roles import Roles
 
-SMALL = 150  # nodes; up to here each decides for itself, and the search is exact
+_SMALL = 150  # nodes
 _CONTEXT = 2  # how many steps away a difference still tells two heavy ops apart
+
+
+def is_small(graph: Graph) -> bool:
+    """Whether each node decides for itself, so that the search is exact."""
+    return len(graph.nodes) <= _SMALL
 
 
 def fold(graph: Graph, roles: Sequence[Roles]) -> list[int]:
     """The number of each node's decision."""
-    if len(graph.nodes) <= SMALL:
+    if is_small(graph):
         return list(range(len(graph.nodes)))
     leader = list(range(len(graph.nodes)))
 

@@ -57,15 +57,21 @@ class End(NamedTuple):
 
 class Graph:
     def __init__(
-        self, program: Program, boundary: Boundary, rules: RuleTable, mesh: MeshShape
+        self,
+        program: Program,
+        boundary: Boundary,
+        rules: RuleTable,
+        mesh: MeshShape,
+        like: Graph | None = None,
     ) -> None:
+        """A graph `like` another numbers its kinds the same, so that they can share caches."""
         self.program, self.boundary, self.rules, self.mesh = program, boundary, rules, mesh
         self.nodes: list[Node] = []
         self.made_by: dict[Value, End] = {}
         self.used_by: dict[Value, list[End]] = {}
         self.reader: dict[Slot, End] = {}
         self.trips_of: dict[Value, int] = {}
-        self._kinds: dict[Hashable, tuple[int, Signature]] = {}
+        self._kinds: dict[Hashable, tuple[int, Signature]] = like._kinds if like else {}
         self._add_inputs()
         self._add_block(program, 1)
         for index in range(len(program.outputs)):

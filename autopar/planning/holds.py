@@ -20,7 +20,7 @@ def with_holds(graph: Graph) -> Graph:
     """
     heavy = {node.op for node in graph.nodes if node.signature.flops}
     rules = RuleTable({**graph.rules, HOLD: _RULE})
-    return Graph(_copy(graph.program, heavy), graph.boundary, rules, graph.mesh)
+    return Graph(_copy(graph.program, heavy), graph.boundary, rules, graph.mesh, like=graph)
 
 
 def has_holds(graph: Graph) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from autopar.layouts.mesh import Axes
-from autopar.planning.graph import Graph, Node, pin_of as pin_of
+from autopar.planning.graph import Graph, Node
 from autopar.planning.reach import Reach, can_split
 from autopar.program.ir import Value
 from autopar.spmd.placement import IDLE

@@ -14,12 +14,13 @@ import numpy as np
 from autopar import solver
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
-from autopar.planning.costs import Objective, local_bytes
-from autopar.planning.folding import SMALL, fold
+from autopar.planning.costs import local_bytes
+from autopar.planning.folding import fold, is_small
 from autopar.planning.graph import Graph, Node
-from autopar.planning.roles import Roles, pin_of
+from autopar.planning.menu import Menu, Options
+from autopar.planning.roles import Roles
 from autopar.solver.problem import Costs
-from autopar.spmd.placement import IDLE, Choice, Placement, place, placements, split_axes
+from autopar.spmd.placement import Choice, Placement
 
 _ALL_AXES_AT_ONCE = 3_000_000  # table entries; above this, two axes move while the others hold
 _CLOSE_ENOUGH = 1e-3  # of the cost, for a graph too large to be solved exactly
@@ -51,12 +52,6 @@ class Link(NamedTuple):
     trips: int
 
 
-class Options(NamedTuple):
-    placements: tuple[Placement, ...]
-    costs: Costs
-    layouts: tuple[tuple[Layout, ...], ...]  # for each array, in each placement
-
-
 @dataclass(frozen=True)
 class Answer:
     choices: tuple[Choice, ...]  # for each decision
@@ -64,8 +59,8 @@ class Answer:
 
 
 class Search:
-    def __init__(self, graph: Graph, roles: Sequence[Roles], objective: Objective) -> None:
-        self.graph, self.objective = graph, objective
+    def __init__(self, graph: Graph, roles: Sequence[Roles], menu: Menu) -> None:
+        self.graph, self.menu = graph, menu
         self._member = [
             Member(d, node.kind) for d, node in zip(fold(graph, roles), graph.nodes, strict=True)
         ]
@@ -79,9 +74,6 @@ class Search:
                 self._leaders.append(node)
         self._roles = [roles[node.index] for node in self._leaders]
         self._links = self._count_links()
-        self._listed: dict[object, tuple[Choice, ...]] = {}
-        self._priced: dict[object, Options] = {}
-        self._costs: dict[tuple[int, Choice], tuple[Placement, float]] = {}
 
     def solve(
         self, scarce: Scarce | None = None, price: float = 0.0, start: Answer | None = None
@@ -91,13 +83,15 @@ class Search:
         best, energy, unimproved = start, math.inf, 0
         for axes in groups * (1 if start or len(groups) == 1 else _MOST_SWEEPS):
             held = best.choices if best and len(groups) > 1 else [None] * len(self._leaders)
-            domains = [self._choices(d, axes, choice) for d, choice in enumerate(held)]
+            domains = [
+                self.menu.choices(node, roles, axes, choice)
+                for node, roles, choice in zip(self._leaders, self._roles, held, strict=True)
+            ]
             problem, weights = self._problem(domains), self._weights(domains, scarce or {})
             plain = dict(problem.costs)
             problem.costs.update({d: plain[d] + price * weight for d, weight in weights.items()})
             floor = sum(costs.min() for costs in plain.values())  # no answer costs less
-            exact = len(self.graph.nodes) <= SMALL
-            labels = solver.minimise(problem, 0.0 if exact else _CLOSE_ENOUGH * floor)
+            labels = solver.minimise(problem, 0.0 if is_small(self.graph) else _CLOSE_ENOUGH * floor)
             found = problem.energy(labels)
             unimproved = unimproved + 1 if found > energy * (1 - _CLOSE_ENOUGH) else 0
             if found < energy:
@@ -162,68 +156,8 @@ class Search:
             return [axes]
         return list(itertools.combinations(sorted(axes, key=lambda a: -self.graph.mesh[a]), 2))
 
-    def _choices(self, decision: int, moving: Axes, current: Choice | None) -> tuple[Choice, ...]:
-        """A decision's valid choices when only the `moving` axes may change their roles."""
-        node, roles = self._leaders[decision], self._roles[decision]
-        slots = len(node.signature.factors) + len(node.signature.linear)
-        base = tuple(tuple(a for a in axes if a not in moving) for axes in current or [()] * slots)
-        key = (node.kind, roles, moving, base)
-        if key not in self._listed:
-            allowed = tuple(pair for pair in roles.allowed if pair[0] in moving)
-            found = self._pinned(node, roles) or self._valid(node, allowed, base)
-            used = [len({*split_axes(node.signature, p.choice)} & {*roles.required}) for p in found]
-            most = max(used, default=0)
-            self._listed[key] = tuple(
-                p.choice for p, n in zip(found, used, strict=True) if n == most
-            )
-        listed = self._listed[key]
-        return listed if current is None or current in listed else (*listed, current)
-
-    def _valid(
-        self, node: Node, allowed: tuple[tuple[str, tuple[int, ...]], ...], base: Choice
-    ) -> Sequence[Placement]:
-        found, allows = (
-            placements(node.signature, self.graph.mesh, allowed, base),
-            node.behaviour.allows,
-        )
-        return [p for p in found if allows(self.graph.site(node, p))] if allows else found
-
-    def _pinned(self, node: Node, roles: Roles) -> Sequence[Placement]:
-        """Empty if the node has no pin, or its rule cannot meet it (a reshard after it then does)."""
-        if not (pinned := pin_of(node)):
-            return ()
-        pin, dims = pinned
-        where = {f: axes for axes, factors in zip(pin.dims, dims, strict=True) for f in factors}
-
-        def narrowed(axis: str, allowed: tuple[int, ...]) -> tuple[int, ...]:
-            own = tuple(f for f, axes in where.items() if axes and axis in axes)
-            return own or tuple(role for role in allowed if role == IDLE or where.get(role) is None)
-
-        allowed = tuple((axis, narrowed(axis, theirs)) for axis, theirs in roles.allowed)
-        slots = len(node.signature.factors) + len(node.signature.linear)
-        found = self._valid(node, allowed, ((),) * slots)
-        return [
-            p for p in found if pin.admits(p.operands[0] if node.op.operand_pin else p.results[0])
-        ]
-
     def _options(self, member: Member, domain: tuple[Choice, ...]) -> Options:
-        key = (member.kind, domain)
-        if (options := self._priced.get(key)) is None:
-            node = self._example[member]
-            chosen, costs = zip(*(self._price(node, choice) for choice in domain), strict=True)
-            layouts = tuple(zip(*(p.operands + p.results for p in chosen), strict=True))
-            self._priced[key] = options = Options(chosen, np.array(costs), layouts)
-        return options
-
-    def _price(self, node: Node, choice: Choice) -> tuple[Placement, float]:
-        if (priced := self._costs.get((node.kind, choice))) is None:
-            # Elementwise ops that share a decision pass no sums, but differ in their slots for them.
-            slots = len(node.signature.factors) + len(node.signature.linear)
-            placement = place(node.signature, (*choice, *[()] * slots)[:slots], self.graph.mesh)
-            assert placement is not None
-            priced = placement, self.objective.of_node(node, self.graph.site(node, placement))
-            self._costs[node.kind, choice] = priced
-        return priced
+        return self.menu.options(self._example[member], domain)
 
     def _weights(self, domains: Sequence[tuple[Choice, ...]], scarce: Scarce) -> dict[int, Costs]:
         counts: dict[Terminal, float] = {}
@@ -271,6 +205,6 @@ class Search:
             else:
                 pairs += [(source, user) for user in sharing]
             for (i, sources), (j, targets) in pairs:
-                table = self.objective.of_reshards(sources, targets, link.nbytes, link.trips)
+                table = self.menu.objective.of_reshards(sources, targets, link.nbytes, link.trips)
                 problem.add_table(i, j, table * count if count > 1 else table)
         return problem

@@ -9,11 +9,12 @@ from autopar.errors import AutoparError
 from autopar.planning.costs import Time, Traffic
 from autopar.planning.fitting import Progress, Trial, evaluate, fit
 from autopar.planning.forecast import sent_by, totals
-from autopar.planning.graph import Graph
+from autopar.planning.graph import Graph, pin_of
 from autopar.planning.hardware import Machine
 from autopar.planning.holds import with_holds
 from autopar.planning.memory import Usage
-from autopar.planning.roles import any_roles, pin_of, propagated_roles
+from autopar.planning.menu import Menu
+from autopar.planning.roles import any_roles, propagated_roles
 from autopar.planning.schedule import Move, Schedule
 from autopar.planning.search import Search
 from autopar.program.ir import Value
@@ -32,23 +33,22 @@ def propagate(graph: Graph, machine: Machine, limit: float, progress: Progress) 
     """The fewest bytes. An axis stays on the dimensions that it reaches from the pins, unless it
     has to be moved anyway: then it may go wherever that is cheapest."""
     progress("carrying the pins through the program")
-    objective = Traffic(graph)
-    search = Search(graph, propagated_roles(graph), objective)
+    menu = Menu(graph, Traffic(graph))
+    search = Search(graph, propagated_roles(graph), menu)
     trial = evaluate(search, search.solve())
     if roaming := _obstructed_axes(trial.schedule):
-        search = Search(graph, propagated_roles(graph, roaming), objective)
+        search = Search(graph, propagated_roles(graph, roaming), menu)
         if (answer := search.solve()).cost <= trial.answer.cost - 1:
             trial = evaluate(search, answer)
-    return _within(
-        trial, limit, progress, lambda g: Search(g, propagated_roles(g, roaming), Traffic(g))
-    )
+    return _within(trial, limit, progress, lambda g: Search(g, propagated_roles(g, roaming), menu))
 
 
 def auto(graph: Graph, machine: Machine, limit: float, progress: Progress) -> Trial:
     """The least time. The search is not exact on large graphs, so propagation competes too."""
+    menu = Menu(graph, Time(graph, machine))
 
     def searching(graph: Graph) -> Search:
-        return Search(graph, any_roles(graph), Time(graph, machine))
+        return Search(graph, any_roles(graph), menu)
 
     progress("finding the quickest plan")
     search = searching(graph)
