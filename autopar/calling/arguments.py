@@ -60,7 +60,8 @@ class Parameters:
         for number in numbers:
             if not (-count <= number < count or self._any_position):
                 raise AutoparError(
-                    f"{option}_argnums has {number}, but the function has {count} positional parameters."
+                    f"{option}_argnums has {number}, but the function has {count} "
+                    "positional parameters."
                 )
         both = [(i, n) for i, n in enumerate(self.positional) if i in numbers or n in names]
         return Selection(
@@ -93,8 +94,8 @@ def split_static(args: Args, kwargs: Kwargs, static: Selection) -> tuple[Args, K
             hash(value)
         except TypeError as error:
             raise AutoparError(
-                f"The static argument {where!r} is a {type(value).__name__}, which is not hashable. "
-                "Pass a tuple or a frozen dataclass, or make it dynamic."
+                f"The static argument {where!r} is a {type(value).__name__}, which is not "
+                "hashable. Pass a tuple or a frozen dataclass, or make it dynamic."
             ) from error
     dynamic = tuple(x for x, is_static in zip(args, fixed, strict=True) if not is_static)
     return dynamic, {name: x for name, x in kwargs.items() if name not in static.names}, found

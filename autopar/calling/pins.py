@@ -44,8 +44,8 @@ def argument_specs(
         if len(in_specs) != len(args):
             raise AutoparError(
                 f"in_specs has {len(in_specs)} entries, but the call has {len(args)} positional "
-                f"arguments that are not static ({', '.join(call.roots)}). Give one entry for each, "
-                "and use kwarg_specs for arguments passed by keyword."
+                f"arguments that are not static ({', '.join(call.roots)}). Give one entry for "
+                "each, and use kwarg_specs for arguments passed by keyword."
             )
         parts = zip(in_specs, args, call.roots, strict=True)
         specs = [spec for part, arg, name in parts for spec in spread(part, arg, "in_specs", name)]
@@ -125,7 +125,7 @@ def _match_paths(specs: ByPath, tree: Any, what: str) -> list[Any]:
 
 
 def pin_ops(program: Program, op_specs: Mapping[str, Any], mesh: MeshShape) -> None:
-    """Each pin goes on the op itself, and on a constraint after it in case its rule cannot comply."""
+    """Each pin goes on the op, and on a constraint after it in case its rule cannot comply."""
     if not op_specs:
         return
     paths = {

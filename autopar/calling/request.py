@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,6 +30,15 @@ from autopar.spmd.rule import RuleTable
 from autopar.spmd.simplify import simplify
 
 
+class Prepared(NamedTuple):
+    """A call as a graph with its pins, and the user's spec or None for each argument and result."""
+
+    graph: Graph
+    traced: Traced
+    in_specs: list[Any]
+    out_specs: list[Any]
+
+
 @dataclass(frozen=True)
 class Request:
     fn: Callable[..., Any]
@@ -46,7 +55,7 @@ class Request:
     def specs_of(self, call: Call) -> list[Any]:
         return argument_specs(call, self.in_specs, self.kwarg_specs, self.parameters)
 
-    def plan(self, call: Call, arrived: Mapping[int, Layout]) -> tuple[Plan, Traced]:
+    def prepare(self, call: Call, arrived: Mapping[int, Layout]) -> Prepared:
         """`arrived` has the layouts of the unpinned arguments that pin themselves."""
         shape, specs, settings = MeshShape.of(self.mesh), self.specs_of(call), self.settings
         pins = _read_pins(specs, call.types, [f"the spec for {name}" for name in call.names], shape)
@@ -57,7 +66,7 @@ class Request:
         program = traced.program
         for value, name in zip(program.inputs, call.names, strict=False):
             value.name = name
-        results, out_tree = jax.tree.flatten_with_path(traced.results)
+        results = jax.tree.leaves_with_path(traced.results)
         out_specs = spread(self.out_specs, traced.results, "out_specs", "result")
         names = [f"the spec for result{jax.tree_util.keystr(path)}" for path, _ in results]
         boundary = Boundary(
@@ -69,11 +78,11 @@ class Request:
         closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
         simplify(program, self.rules, shape, on_host)
+        return Prepared(Graph(program, boundary, self.rules, shape), traced, specs, out_specs)
 
-        graph, machine = (
-            Graph(program, boundary, self.rules, shape),
-            Machine(settings.hardware, self.mesh),
-        )
+    def plan(self, call: Call, arrived: Mapping[int, Layout]) -> tuple[Plan, Traced]:
+        graph, traced, specs, out_specs = self.prepare(call, arrived)
+        settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
         if self.saved:
             schedule = saving.restore(self.saved, graph)
             usage = memory_usage(schedule)
@@ -84,12 +93,14 @@ class Request:
                     settings.strategy, graph, machine, settings.memory_limit, progress
                 )
         args, kwargs = call.tree.unflatten(self._shardings(specs, schedule.root.inputs))
+        out_tree = jax.tree.structure(traced.results)
         outs = out_tree.unflatten(self._shardings(out_specs, schedule.root.outputs))
         plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs)
         for fallback, count in Counter(map(str, plan.fallbacks)).items():
             warnings.warn(
-                f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its operands "
-                "are gathered and every device runs all of it. Give it one with ap.custom_op.",
+                f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its "
+                "operands are gathered and every device runs all of it. Give it one with "
+                "ap.custom_op.",
                 AutoparWarning,
                 stacklevel=2,
             )

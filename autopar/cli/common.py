@@ -12,18 +12,18 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, AxisType
 
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh
+from autopar.meshes import MOST_DEVICES
 
-MOST_DEVICES = 2**20
+MOST_FAKE_DEVICES = 1024
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -46,10 +46,6 @@ def parse_mesh(text: str) -> dict[str, int]:
     return sizes
 
 
-def abstract_mesh(sizes: Mapping[str, int]) -> AbstractMesh:
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
-
-
 def positive(text: str) -> int:
     """An argparse type for counts: `4096`, `4,096` or `4k`."""
     match = re.fullmatch(r"(\d+)(k?)", re.sub(r"[\s_]|,(?=\d{3}\b)", "", text.lower()))
@@ -65,6 +61,17 @@ def use_fake_devices(count: int) -> None:
     """
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
+
+
+def devices_at_hand(count: int | None) -> list[Any]:
+    """This host's accelerators or else 8 fake CPU devices, or `count` of either."""
+    if count and count > MOST_FAKE_DEVICES:
+        raise AutoparError(f"{count} devices are too many to run on one host.")
+    use_fake_devices(count or 8)
+    devices: list[Any] = jax.local_devices()
+    if count and count > len(devices):
+        raise AutoparError(f"--devices is {count}, but this host has {len(devices)}.")
+    return devices[:count]
 
 
 def print_json(content: Any) -> None:

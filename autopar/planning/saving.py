@@ -17,9 +17,8 @@ from jax.sharding import PartitionSpec
 from autopar.errors import AutoparError
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.planning.graph import Graph, Node
+from autopar.planning.graph import Graph, Node, pin_of
 from autopar.planning.holds import has_holds, with_holds
-from autopar.planning.roles import pin_of
 from autopar.planning.schedule import Schedule
 from autopar.program.ir import Program, Value
 from autopar.spmd.placement import IDLE, Placement, every_placement
@@ -143,7 +142,8 @@ def restore(saved: SavedPlan, graph: Graph) -> Schedule:
     content = saved._content
     if saved_mesh(saved) != graph.mesh:
         raise AutoparError(
-            f"The plan is for the mesh {saved_mesh(saved)}, not {graph.mesh}. Plan again for this mesh."
+            f"The plan is for the mesh {saved_mesh(saved)}, not {graph.mesh}. "
+            "Plan again for this mesh."
         )
     for was, value in zip(content["inputs"], graph.program.inputs, strict=False):
         if was != repr(value):
@@ -197,8 +197,8 @@ def _placement(
         if (placement.operands, placement.results) == (operands, results):
             return placement
     raise AutoparError(
-        f"The plan does not fit {node.op}: its rule, or the donation of an argument, does not allow "
-        f"the layouts {operands} -> {results}. Plan again."
+        f"The plan does not fit {node.op}: its rule, or the donation of an argument, does not "
+        f"allow the layouts {operands} -> {results}. Plan again."
     )
 
 

@@ -1,0 +1,37 @@
+# Every target makes the environment that it needs. PYTHON=python3.13 VENV=.venv313 makes another.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint bench docs
+
+demo: $(VENV)/core.installed
+	$(BIN)/autopar demo
+
+test: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-slow: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+lint: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p autopar
+
+bench: $(VENV)/dev.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/core.installed
+	$(BIN)/autopar rules --markdown > $(VENV)/ops_table.md
+	mv $(VENV)/ops_table.md docs/ops_table.md
+
+$(VENV)/core.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("autopar needs Python 3.11 or newer. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/dev.installed: $(VENV)/core.installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@

@@ -1,0 +1,186 @@
+"""Train a tiny Qwen2-VL on a mesh, and see its sharding pass through expand into attention.
+
+examples:
+  autopar demo
+  autopar demo --image my_photo.jpg --steps 10
+  autopar demo --without-rule expand      # the diagnosis of a lost sharding
+
+It runs offline, on the accelerators present or else on 8 fake CPU devices. The exit code is 1 if
+the sharding is lost, or if the losses are not those of one device.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from rich.console import Console
+from rich.progress import Progress
+
+from autopar.cli.check import check_axis
+from autopar.cli.common import devices_at_hand, positive, print_json
+from autopar.cli.targets import abstract_state, recipe, train_step
+from autopar.errors import AutoparError
+from autopar.layouts.mesh import AnyMesh, MeshShape
+from autopar.meshes import abstract_mesh
+from autopar.models import qwen2_vl as qwen
+from autopar.parallel import parallelize
+from autopar.plan import Plan
+from autopar.rules import RULES
+from autopar.sizes import format_bytes
+
+_SHAPES = {8: (2, 4), 4: (2, 2), 2: (2, 1), 1: (1, 1)}  # the tiny model has 4 heads
+_AXES = ("data", "model")
+_ROWS, _PICTURE_TOKENS = 4, 32
+_TOLERANCE = 1e-4  # of a loss, relative: sums in another order round differently
+_ONE_DEVICE, _BY_HAND, _AUTOMATIC = "one device", "param_specs", "automatic"
+_TITLES = {
+    _BY_HAND: "The batch on 'data' and param_specs on 'model', carried along by propagation",
+    _AUTOMATIC: "The automatic plan, with only the batch pinned on 'data'",
+}
+_CHECKED_AXES = {_BY_HAND: _AXES, _AUTOMATIC: ("data",)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--image", action="append", metavar="FILE", help=f"a picture of your own; up to {_ROWS}")
+    add("--steps", type=positive, default=5, metavar="N", help="default: %(default)s")
+    add("--devices", type=positive, metavar="N", help="use at most N devices")
+    add("--without-rule", action="append", default=[], metavar="OP", help="as if OP had no rule")
+    add("--json", action="store_true", help="print the verdicts and losses as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    say = (lambda *_: None) if args.json else (lambda text: print(text, flush=True))
+    mesh, config = _mesh(devices_at_hand(args.devices)), qwen.preset("tiny")
+    rules, batch = RULES.without(*args.without_rule), _batch(config, args.image)
+    step, state = train_step(config, learning_rate=1e-3), _random_state(config)
+    say(
+        f"A tiny Qwen2-VL with random weights learns to caption {_ROWS} pictures, on the mesh "
+        f"{MeshShape.of(mesh)} of {mesh.devices.flat[0].device_kind} devices."
+    )
+
+    def on(mesh: AnyMesh) -> dict[str, Any]:
+        shared: dict[str, Any] = {"rules": rules, "donate_argnums": 0}
+        by_hand = parallelize(step, mesh, recipe(config, mesh), strategy="propagate", **shared)
+        automatic = parallelize(step, mesh, (None, PartitionSpec("data")), **shared)
+        return {_BY_HAND: by_hand, _AUTOMATIC: automatic}
+
+    steps = shown = on(mesh)
+    if len(MeshShape.of(mesh).axes) < len(_AXES):
+        say("That is too few to split over both axes, so the plans shown are for data=2,model=4.")
+        shown = on(abstract_mesh(dict(zip(_AXES, _SHAPES[8], strict=True))))
+    figures: dict[str, Any] = {"version": 1, "mesh": dict(mesh.shape), "checks": {}}
+    # Accelerators multiply float32 coarsely by default, which would hide a small error.
+    with jax.default_matmul_precision("highest"):
+        for name, parallel in shown.items():
+            plan = parallel.plan(state, batch)
+            verdicts = [check_axis(plan, axis) for axis in _CHECKED_AXES[name]]
+            figures["checks"][name] = [verdict._asdict() for verdict in verdicts]
+            say("\n\n".join((f"\n== {_TITLES[name]}", *(verdict.text for verdict in verdicts))))
+            if not (passed := all(verdict.reaches for verdict in verdicts)):
+                break
+            say(f"\n{_collectives(plan)}")
+        if passed:
+            one_device = jax.jit(step, donate_argnums=0)
+            losses = _train({_ONE_DEVICE: one_device, **steps}, state, batch, args.steps)
+            figures["losses"], difference = losses, _difference(losses)
+            passed = difference <= _TOLERANCE
+            verdict = "ok: the losses equal" if passed else "FAILED: the losses differ from"
+            say(f"\n== Training\n\n{_loss_table(losses)}\n")
+            say(f"{verdict} one device's. The largest relative difference is {difference:.1e}.")
+    if args.json:
+        print_json({**figures, "passed": passed})
+    return 0 if passed else 1
+
+
+def _mesh(devices: Sequence[Any]) -> Mesh:
+    count = max(count for count in _SHAPES if count <= len(devices))
+    return Mesh(np.array(devices[:count]).reshape(_SHAPES[count]), _AXES)
+
+
+def _batch(config: qwen.Config, files: Sequence[str] | None) -> dict[str, Any]:
+    """A picture and its caption in each row. A token of text is a byte."""
+    if files and len(files) > _ROWS:
+        raise AutoparError(
+            f"The demo takes at most {_ROWS} pictures. `autopar finetune` takes more."
+        )
+    captioned: list[tuple[str, Any]] = [(f"Picture {i}.", f) for i, f in enumerate(files or (), 1)]
+    captioned = captioned or [(f"A {name}.", f) for name, f in qwen.sample_pictures().items()]
+    side = config.vision.patch_size * config.vision.spatial_merge_size
+    settings = qwen.ImageSettings(max_pixels=_PICTURE_TOKENS * side**2)
+    examples = []
+    for caption, file in itertools.islice(itertools.cycle(captioned), _ROWS):
+        picture = qwen.prepare_image(config, file, settings)
+        tokens = len(picture.pixel_values) // config.vision.patches_per_token
+        marks = [config.vision_start_token_id, *[config.image_token_id] * tokens]
+        marks.append(config.vision_end_token_id)
+        ids, labels = [*marks, *caption.encode()], [*[-100] * len(marks), *caption.encode()]
+        examples.append(qwen.Example(np.array(ids), np.array(labels), (picture,)))
+    return qwen.collate(config, examples)
+
+
+def _random_state(config: qwen.Config) -> tuple[Any, Any]:
+    """In NumPy, because compiling `qwen.init` would take longer than the training."""
+    rng = np.random.default_rng(0)
+
+    def draw(path: Any, leaf: jax.ShapeDtypeStruct) -> Any:
+        return (path[-1].key == "scale") + 0.02 * rng.standard_normal(leaf.shape, np.float32)
+
+    params, moments = abstract_state(config)
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments)
+    return jax.tree.map_with_path(draw, params), zeros
+
+
+def _collectives(plan: Plan) -> str:
+    times, sent = Counter[str](), Counter[str]()
+    for collective in plan.collectives:
+        name = f"{collective.kind} over {' and '.join(collective.axes)}"
+        times[name] += collective.times
+        sent[name] += collective.bytes
+    lines = [f"  {format_bytes(size):>10}  {times[n]:>3} x {n}" for n, size in sent.most_common()]
+    head = f"The plan's collectives send {format_bytes(plan.wire_bytes)} from each device a step:"
+    return "\n".join((head, *lines))
+
+
+def _train(steps: Mapping[str, Any], start: Any, batch: Any, count: int) -> dict[str, list[float]]:
+    losses: dict[str, list[float]] = {name: [] for name in steps}
+    # For so few steps, optimising the CPU's code would take far longer than it saves.
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
+    with Progress(console=Console(stderr=True)) as progress, ThreadPoolExecutor() as pool:
+        compiling = progress.add_task("Compiling", total=len(steps))
+        training = progress.add_task("Training", total=len(steps) * count)
+        futures = {
+            name: pool.submit(step.lower(start, batch).compile, options)
+            for name, step in steps.items()
+        }
+        for future in futures.values():
+            future.result()
+            progress.advance(compiling)
+        for name, future in futures.items():
+            step, state = future.result(), start
+            for _ in range(count):
+                state, loss = step(state, batch)
+                losses[name].append(float(loss))
+                progress.advance(training)
+    return losses
+
+
+def _difference(losses: Mapping[str, Sequence[float]]) -> float:
+    """NaN if any loss is."""
+    table, reference = np.array(list(losses.values())), np.array(losses[_ONE_DEVICE])
+    return float(np.max(np.abs(table - reference) / reference))
+
+
+def _loss_table(losses: Mapping[str, Sequence[float]]) -> str:
+    lines = ["  step" + "".join(f"{name:>14}" for name in losses)]
+    for number, row in enumerate(zip(*losses.values(), strict=True), 1):
+        lines.append(f"{number:>6}" + "".join(f"{loss:>14.6f}" for loss in row))
+    return "\n".join(lines)

@@ -1,0 +1,126 @@
+"""Plan a train step for a mesh, with no devices, and forecast its time, memory and traffic.
+
+examples:
+  autopar plan qwen2-vl-72b --mesh data=32,model=8 --hardware h100 --batch 256 --seq 4096
+  autopar plan qwen2-vl-7b --devices 64 --hardware v5p --memory-limit 70GiB --json
+  autopar plan qwen2-vl-7b --mesh fsdp=8,model=4 --strategy propagate     # the hand recipe
+  autopar plan my_script.py:build --mesh data=4,model=2 --html plan.html --save plan.json
+
+Qwen2-VL's step is AdamW on float32 weights, with bfloat16 compute, remat and donated state.
+
+A script's function returns (fn, args), where args are arrays or ShapeDtypeStructs. To pin or
+donate, give it a parameter `mesh`, and return (ap.parallelize(fn, mesh, ...), args).
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from autopar.cli.common import check_writable, parse_mesh, positive, print_json, writing
+from autopar.cli.targets import add_target_arguments, load_target
+from autopar.errors import AutoparError
+from autopar.layouts.mesh import MeshShape
+from autopar.meshes import Suggestion, abstract_mesh, rank_meshes
+from autopar.plan import Plan
+from autopar.planning.strategies import STRATEGIES, DoesNotFit
+from autopar.sizes import format_bytes, format_seconds
+
+_RANKED_FIGURES = ("step_seconds", "mfu", "peak_bytes", "wire_bytes")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_target_arguments(parser)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--mesh", metavar="AXES", help="names and sizes, such as data=32,model=8")
+    add("--devices", type=positive, metavar="N", help="choose the mesh too, for N devices")
+    add = parser.add_argument
+    add("--axes", metavar="NAMES", help="for --devices; default: data,model")
+    add("--hardware", metavar="NAME", help="h100 (the default), v5p, ..., or a calibrated file")
+    add("--memory-limit", nargs="+", metavar="SIZE", help="for each device: 70GiB, 80GB, or min")
+    add("--strategy", choices=list(STRATEGIES), help="default: auto")
+    add("--json", action="store_true", help="print the figures as JSON")
+    add("--html", metavar="FILE", help="write the report as one self-contained page")
+    add("--save", metavar="FILE", help="write the plan, for ap.load_plan")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_writable(args.html)
+    check_writable(args.save)
+    for path in filter(None, (args.html, args.save)):
+        if path.endswith(".py") or path == args.hardware or args.html == args.save:
+            raise AutoparError(f"Writing {path} would overwrite a script or another option's file.")
+    if args.axes and not args.devices:
+        raise AutoparError("--axes goes with --devices. --mesh names its own axes.")
+    sizes = None if args.mesh is None else parse_mesh(args.mesh)
+    limit = args.memory_limit and " ".join(args.memory_limit)  # `80 GiB`, unquoted
+    target = load_target(
+        args,
+        math.prod(sizes.values()) if sizes else args.devices,
+        defaults={"hardware": "h100"},
+        overrides={"hardware": args.hardware, "memory_limit": limit, "strategy": args.strategy},
+    )
+    ranking: list[Suggestion] = []
+    try:
+        if args.devices:
+            axes = re.split(r"[,\s]+", (args.axes or "data,model").strip(", "))
+            ranking = rank_meshes(target, args.devices, axes)
+            plan = _best(ranking)
+        else:
+            step, arguments, _ = target(abstract_mesh(sizes) if sizes else None)
+            plan = step.plan(*arguments)
+    except DoesNotFit as error:
+        if args.json:
+            print_json({"version": 1, "fits": False, "reason": str(error)})
+        raise
+    if args.json:
+        meshes = {"meshes": list(map(_as_json, ranking))} if ranking else {}
+        print_json({**plan.summary(), "forecast": True, "fits": True, **meshes})
+    else:
+        print(*filter(None, (_table(ranking), plan.explain())), sep="\n\n")
+    if args.save:
+        plan.save(args.save)
+    if args.html:
+        with writing(args.html):
+            Path(args.html).write_text(plan.html(), encoding="utf-8")
+    return 0
+
+
+def _best(ranking: list[Suggestion]) -> Plan:
+    if ranking[0].plan is None:
+        shapes = "".join(f"\n  {MeshShape(s.shape)}: {_in_short(s.reason)}" for s in ranking)
+        raise DoesNotFit(f"No mesh shape has a plan.{shapes}\nPlan one with --mesh for advice.")
+    return ranking[0].plan
+
+
+def _in_short(reason: str) -> str:
+    return reason.splitlines()[0].removesuffix(" Its largest values are:")
+
+
+def _as_json(suggestion: Suggestion) -> dict[str, Any]:
+    if suggestion.plan is None:
+        return {"mesh": suggestion.shape, "fits": False, "reason": suggestion.reason}
+    figures = {name: getattr(suggestion.plan, name) for name in _RANKED_FIGURES}
+    return {"mesh": suggestion.shape, "fits": True, **figures}
+
+
+def _table(ranking: list[Suggestion]) -> str:
+    if not ranking:
+        return ""
+    width = max(len(str(MeshShape(suggestion.shape))) for suggestion in ranking)
+
+    def row(mesh: object, *cells: str) -> str:
+        return f"  {mesh!s:<{width}}" + "".join(f"  {cell:>10}" for cell in cells)
+
+    lines = ["Mesh shapes, by forecast step time", row("mesh", "step", "MFU", "memory", "sent")]
+    for suggestion in ranking:
+        if plan := suggestion.plan:
+            sizes = map(format_bytes, (plan.peak_bytes, plan.wire_bytes))
+            cells = [format_seconds(plan.step_seconds), f"{plan.mfu:.1%}", *sizes]
+        else:
+            cells = [_in_short(suggestion.reason)]
+        lines.append(row(MeshShape(suggestion.shape), *cells))
+    return "\n".join(lines)
