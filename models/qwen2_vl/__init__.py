@@ -6,7 +6,7 @@ from autopar.models.qwen2_vl.conversations import Conversations
 from autopar.models.qwen2_vl.decoding import decode_step, prefill, sample
 from autopar.models.qwen2_vl.examples import Example, Patches
 from autopar.models.qwen2_vl.images import ImageSettings, prepare_image, prepare_video
-from autopar.models.qwen2_vl.loading import load, load_config
+from autopar.models.qwen2_vl.loading import fingerprint, load, load_config
 from autopar.models.qwen2_vl.model import forward, loss
 from autopar.models.qwen2_vl.pictures import sample_pictures
 from autopar.models.qwen2_vl.processor import Processor
@@ -27,6 +27,7 @@ __all__ = [
     "batch_sizes",
     "collate",
     "decode_step",
+    "fingerprint",
     "forward",
     "init",
     "load",

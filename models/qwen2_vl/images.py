@@ -21,6 +21,7 @@ Picture = str | os.PathLike[str] | bytes | Image.Image  # a path, a file's conte
 MAX_SOURCE_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM", "JPEG2000")
+_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,18 @@ def measure(config: Config, frames: Sequence[Picture], settings: ImageSettings) 
     width, height = _resized(config, sizes[0], settings)
     time = math.ceil(len(frames) / config.vision.temporal_patch_size)
     return time * width * height // config.vision.patch_size**2, time
+
+
+def check_whole(frames: Sequence[Picture]) -> None:
+    """Refuses a truncated file. One that ends as its format does is spared the decoding."""
+    for frame in frames:
+        with _opened(frame) as image:
+            ending, file = _ENDINGS.get(image.format or ""), getattr(image, "fp", None)
+            if ending and file:
+                file.seek(-len(ending), os.SEEK_END)
+                if file.read() == ending:
+                    continue
+            image.load()
 
 
 def _check_frames(frames: object) -> None:

@@ -1,10 +1,12 @@
 """Reads a Hugging Face checkpoint, each device's part of a tensor by itself."""
 
 import functools
+import hashlib
+import json
 import math
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 from autopar.errors import AutoparError
 from autopar.models.qwen2_vl.config import Config
 from autopar.models.qwen2_vl.files import (
+    COMPANIONS,
     CONFIG,
     INDEX,
     WEIGHTS,
@@ -82,6 +85,22 @@ def load(
         return config, build_tree(config, read)
 
 
+def fingerprint(source: PathLike, *, with_weights: bool = True) -> str:
+    """Tells checkpoints apart quickly, by config, tokenizer and 64 samples of each weights file."""
+    large = [INDEX, "*.safetensors"] if with_weights else []
+    folder = find_folder(source, [CONFIG, *COMPANIONS, *large])
+    digest = hashlib.sha256(json.dumps(read_json(folder / CONFIG), sort_keys=True).encode())
+    for path in (folder / "tokenizer.json", folder / "preprocessor_config.json"):
+        digest.update(path.read_bytes() if path.is_file() else b"")
+    for path in _weight_files(folder) if with_weights else []:
+        with _readable(path), path.open("rb") as file:
+            size = path.stat().st_size
+            for sample in range(64):
+                file.seek(size * sample // 64)
+                digest.update(file.read(2**16))
+    return digest.hexdigest()
+
+
 def _placement(config: Config, dtype: DTypeLike, shardings: Any) -> dict[tuple[str, ...], Sharding]:
     abstract = build_tree(config, lambda weight: jax.ShapeDtypeStruct(weight.shape, dtype))
     tree = shardings(abstract) if callable(shardings) else shardings
@@ -119,16 +138,23 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    safetensors = optional_import("safetensors")
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        raise AutoparError(
+            f"{path} is missing or damaged ({error}). Download or copy it again."
+        ) from error
+
+
 def _open_tensors(folder: Path, open_files: ExitStack) -> Tensors:
     safetensors = optional_import("safetensors")
     tensors = {}
     for path in _weight_files(folder):
-        try:
+        with _readable(path):
             file = open_files.enter_context(safetensors.safe_open(path, framework="numpy"))
-        except (OSError, safetensors.SafetensorError) as error:
-            raise AutoparError(
-                f"{path} is missing or damaged ({error}). Download or copy it again."
-            ) from error
         for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
             name = re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", stored_name)
             if name in tensors:

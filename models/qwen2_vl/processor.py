@@ -83,10 +83,12 @@ class Processor:
         return self._with_pixels(self._tokenize(turns, prompt=True))
 
     def measure(self, conversation: Conversation | dict[str, Any]) -> Sizes:
-        """The padded sizes that `encode`'s result will need. Reads only the pictures' headers."""
+        """The padded sizes that `encode`'s result will need. Seldom decodes a picture."""
         conversation = _as_conversation(conversation)
         with located(conversation.origin):
-            return bucket(self.config, self._tokenize(conversation.turns, prompt=False).needed)
+            encoded = self._tokenize(conversation.turns, prompt=False)
+            images.check_whole([frame for item in encoded.media for frame in item.frames])
+            return bucket(self.config, encoded.needed)
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of generated tokens, up to the first that ends the answer."""
