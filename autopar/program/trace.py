@@ -64,10 +64,10 @@ def _trace_on(
                 "lax.while_loop or jnp.where, or list the argument in static_argnums or "
                 "static_argnames."
             ) from error
-        except ValueError as error:
-            if "with_sharding_constraint" not in str(error) and "Resource axis" not in str(error):
+        except Exception as error:
+            if (advice := _advice(error)) is None:
                 raise
-            raise AutoparError(f"{failing_line(error)}: {error}") from error
+            raise AutoparError(f"{failing_line(error)}: {error} {advice}".strip()) from error
         jaxpr, captured = compat.open_jaxpr(closed)
         inputs = [value_of(var.aval, Origin()) for var in (*jaxpr.constvars, *jaxpr.invars)]
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
@@ -80,6 +80,22 @@ def _trace_on(
     for index, value in enumerate(closed_over):
         value.name = f"closed-over array {index}"
     return Traced(Program([*arguments, *closed_over], builder.ops, outputs), captured, results)
+
+
+def _advice(error: Exception) -> str | None:
+    """For JAX's errors about shardings and traced sizes. It exports no class for them."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, AutoparError):
+        return None
+    if text.startswith("ShardingTypeError"):
+        return (
+            "An array that is closed over keeps its Explicit axes in its type: pass it as an "
+            "argument. Code that names Explicit axes needs in_specs that agree with it."
+        )
+    if text.startswith("IndexError") and "Tracer" in text:
+        return "Use lax.dynamic_slice, or list the argument in static_argnums or static_argnames."
+    is_about_a_spec = "^DuplicateSpecError|^ValueError.*(with_sharding_constraint|Resource axis)"
+    return "" if re.search(is_about_a_spec, text, re.DOTALL) else None
 
 
 def _with_plain_primitives(jaxpr: Any) -> Any:
