@@ -61,7 +61,7 @@ def parallelize(
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
         return functools.partial(parallelize, **options)
-    if not callable(fn):
+    if not callable(fn) or isinstance(fn, Mesh | AbstractMesh):
         raise AutoparError(
             f"parallelize needs a function first, not {fn!r}. "
             "As a decorator, write @ap.parallelize(mesh=mesh)."
@@ -71,10 +71,11 @@ def parallelize(
             f"parallelize needs a jax Mesh or AbstractMesh, not {mesh!r}. "
             "Make one with jax.make_mesh((2, 4), ('data', 'model'))."
         )
-    if strategy not in STRATEGIES:
+    if strategy not in tuple(STRATEGIES):
         raise AutoparError(f"strategy must be 'auto' or 'propagate', not {strategy!r}.")
     for name in ("kwarg_specs", "op_specs"):
-        if not isinstance(options[name] or {}, Mapping):
+        named = {} if options[name] is None else options[name]
+        if not isinstance(named, Mapping) or not all(isinstance(key, str) for key in named):
             raise AutoparError(f"{name} must be a dict from names to specs, not {options[name]!r}.")
     saved = plan._saved if isinstance(plan, Plan) else plan
     if saved is not None:

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import math
+import numbers
 import re
+from typing import Any
 
 from autopar.errors import AutoparError
 
 GIB = 2**30
 _PREFIXES = "kmgtp"
+_SIZE = re.compile(rf"(\d*\.?\d+(?:e\+?\d+)?)\s*(?:([{_PREFIXES}])(i?))?(b|bytes?)?")
 
 
 def parse_bytes(size: object) -> int:
     """`80GB` is decimal. `80GiB` is binary, and so is `80g`, as for Slurm and Docker."""
-    if isinstance(size, str):
-        text = re.sub(r"[\s_]|,(?=\d{3}\b)", "", size.lower())
-        if match := re.fullmatch(rf"(\d*\.?\d+(?:e\d+)?)(?:([{_PREFIXES}])(i?))?(b|bytes?)?", text):
+    count: Any = size
+    if isinstance(size, str) and len(size) < 100:
+        text = re.sub(r"(?<=\d)(?:_|[,\s](?=\d{3}(?!\d)))", "", size.strip().lower())
+        if match := _SIZE.fullmatch(text):
             number, prefix, binary, unit = match.groups()
             base = 1000 if unit and not binary else 1024
-            size = float(number) * base ** (_PREFIXES.index(prefix) + 1 if prefix else 0)
-    try:
-        if not isinstance(size, bool | str) and 1 <= (count := float(size)) < math.inf:  # type: ignore[arg-type]
-            return int(count)
-    except TypeError:
-        pass
-    raise AutoparError(f"{size!r} is not a size. Give a number of bytes, or text such as '80GiB'.")
+            count = float(number) * base ** (_PREFIXES.index(prefix) + 1 if prefix else 0)
+    is_number = isinstance(count, numbers.Real) and not isinstance(count, bool)
+    if not (is_number and 1 <= count < 1e30):
+        raise AutoparError(
+            f"{size!r} is not a size. Give a number of bytes, or text such as '80GiB'."
+        )
+    return int(count)
 
 
 def format_bytes(count: float) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from autopar.errors import AutoparError
@@ -53,8 +54,8 @@ class Parameters:
     def select(
         self, option: str, numbers: int | Iterable[int], names: str | Iterable[str]
     ) -> Selection:
-        numbers = (numbers,) if isinstance(numbers, int) else tuple(numbers or ())
-        names = (names,) if isinstance(names, str) else tuple(names or ())
+        numbers = _several(numbers, int, f"{option}_argnums", f"Names go in {option}_argnames.")
+        names = _several(names, str, f"{option}_argnames", f"Numbers go in {option}_argnums.")
         self.check_names(names, f"{option}_argnames")
         count = len(self.positional)
         for number in numbers:
@@ -63,11 +64,23 @@ class Parameters:
                     f"{option}_argnums has {number}, but the function has {count} "
                     "positional parameters."
                 )
+        if not self._any_position:
+            numbers = tuple(number % count for number in numbers)
         both = [(i, n) for i, n in enumerate(self.positional) if i in numbers or n in names]
         return Selection(
             tuple(dict.fromkeys((*numbers, *(i for i, _ in both)))),
             tuple(dict.fromkeys((*names, *(n for _, n in both if n in self._keywords)))),
         )
+
+
+def _several(given: Any, kind: type, option: str, hint: str) -> tuple[Any, ...]:
+    if given is None:
+        return ()
+    items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    items = tuple(int(item) if isinstance(item, np.integer) else item for item in items)
+    if not all(isinstance(item, kind) for item in items):
+        raise AutoparError(f"{option} takes one {kind.__name__} or several, not {given!r}. {hint}")
+    return items
 
 
 class Static(NamedTuple):
@@ -142,6 +155,10 @@ def _type_of(leaf: Any, name: str) -> jax.ShapeDtypeStruct:
         raise AutoparError(
             f"The argument {name} is a {type(leaf).__name__}, not an array. "
             "List it in static_argnums or static_argnames."
+        ) from error
+    except OverflowError as error:
+        raise AutoparError(
+            f"The argument {name} is too large ({error}). Enable jax_enable_x64, or make it static."
         ) from error
     if not isinstance(aval, jax.core.ShapedArray):
         raise AutoparError(

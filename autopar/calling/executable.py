@@ -29,6 +29,7 @@ class Executable:
         # jit takes in_shardings only for a call without keyword arguments.
         self.places_arguments = not self.plan.kwarg_shardings and not call.static.kwargs
         self.jitted = self._jit(request, static, traced)
+        self._result_types = {(t.shape, t.dtype) for t in jax.tree.leaves(traced.results)}
 
     def _jit(self, request: Request, static: Selection, traced: Traced) -> Any:
         run = dist2dense(self.plan._schedule, request.mesh)
@@ -53,18 +54,20 @@ class Executable:
         )
 
     def misplaced(self, leaves: Sequence[Any]) -> list[int]:
-        """The arguments that jit would not move to their layouts by itself."""
+        """The arguments that are to be moved before the call, rather than by jit."""
 
-        def lies_right(leaf: Any, sharding: NamedSharding) -> bool:
+        def lies_right(leaf: Any, sharding: NamedSharding, given: jax.ShapeDtypeStruct) -> bool:
             if isinstance(leaf, jax.core.Tracer):
                 return True
             if not isinstance(leaf, jax.Array):
-                return self.places_arguments and sharding.is_fully_addressable
+                # jit moves a host array faster, but compiles again if a result then takes its place.
+                may_be_state = (given.shape, given.dtype) in self._result_types
+                return self.places_arguments and sharding.is_fully_addressable and not may_be_state
             alike = getattr(leaf.sharding, "mesh", None) == sharding.mesh
             return alike and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
-        pairs = enumerate(zip(leaves, self.shardings, strict=True))
-        return [index for index, pair in pairs if not lies_right(*pair)]
+        rows = enumerate(zip(leaves, self.shardings, self.call.types, strict=True))
+        return [index for index, row in rows if not lies_right(*row)]
 
 
 def _with_weakness(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> Any:

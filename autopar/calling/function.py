@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ from autopar.planning.hardware import Hardware
 
 _RECENT_CALLS = 16
 _NO_STATIC = Static()
+_ON_DEVICE = operator.attrgetter("aval", "sharding")
+_READERS: dict[type, Callable[[Any], Any]] = {np.ndarray: operator.attrgetter("shape", "dtype")}
 
 
 class _Recent(NamedTuple):
@@ -50,7 +53,7 @@ class Parallelized:
         dynamic, static = self._split(args, kwargs)
         leaves, tree = jax.tree.flatten(dynamic)
         # Arrays that come back from a step keep these very objects, so comparing is quick.
-        key = (tree, static, _context(), [_arrival(leaf) for leaf in leaves])
+        key = (tree, static, _context(), _arrivals(leaves))
         for recent in self._recent:
             if recent.key == key:
                 break
@@ -87,7 +90,7 @@ class Parallelized:
         return traced.lower(lowering_platforms=(self._request.settings.hardware.platform,))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else _Method(self, instance)
 
     def _split(self, args: Args, kwargs: Kwargs) -> tuple[tuple[Args, Kwargs], Static]:
         if not any(self._static):
@@ -98,17 +101,10 @@ class Parallelized:
     def _prepare_call(
         self, key: tuple[Any, ...], dynamic: tuple[Args, Kwargs], static: Static, leaves: list[Any]
     ) -> _Recent:
-        mesh, executable = self._request.mesh, self._executable(dynamic, static)
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-            raise AutoparError(
-                "A ShapeDtypeStruct cannot be run. Use step.plan(...) or step.lower(...)."
-            )
+        mesh = self._request.mesh
+        _check_can_run(mesh, leaves)
+        executable = self._executable(dynamic, static)
         if not isinstance(mesh, Mesh):
-            if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-                raise AutoparError(
-                    "An AbstractMesh has no devices to run on. Use step.plan(...) or "
-                    "step.lower(...), or parallelize over jax.make_mesh(...)."
-                )
             return _Recent(key, executable, [])
         if executable not in self._agreed and mesh.is_multi_process:
             check_hosts_agree(mesh, saving.decisions_digest(executable.plan._saved))
@@ -141,6 +137,15 @@ class Parallelized:
         return executable
 
 
+class _Method(functools.partial[Any]):
+    """A parallelized method of one instance."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("plan", "trace", "lower"):
+            raise AttributeError(name)
+        return functools.partial(getattr(self.func, name), *self.args)
+
+
 def options_of(step: Parallelized) -> dict[str, Any]:
     """What `parallelize` was given besides the function."""
     return {name: value for name, value in step._options.items() if value is not None}
@@ -157,6 +162,25 @@ def has_pins(step: Parallelized, args: Sequence[Any], kwargs: Mapping[str, Any])
     return any(pin_of(node) for node in graph.nodes)
 
 
+def _check_can_run(mesh: AnyMesh, leaves: Sequence[Any]) -> None:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise AutoparError(
+            "A ShapeDtypeStruct cannot be run. Use step.plan(...) or step.lower(...)."
+        )
+    if not isinstance(mesh, Mesh) and not any(isinstance(x, jax.core.Tracer) for x in leaves):
+        raise AutoparError(
+            "An AbstractMesh has no devices to run on. Use step.plan(...) or step.lower(...), "
+            "or parallelize over jax.make_mesh(...)."
+        )
+    around = jax.sharding.get_abstract_mesh()
+    if not around.empty and around != mesh.abstract_mesh:
+        raise AutoparError(
+            f"The function is parallelized over {mesh.abstract_mesh}, but called under {around}: "
+            "in jax.set_mesh, a shard_map or another parallelized function. Call it outside, or "
+            "call the plain function, step.__wrapped__."
+        )
+
+
 def _context() -> tuple[Any, ...]:
     """The settings of JAX that change what a function traces to."""
     config = jax.config
@@ -164,16 +188,26 @@ def _context() -> tuple[Any, ...]:
         config.jax_enable_x64,
         config.jax_default_matmul_precision,
         config.jax_threefry_partitionable,
+        config.jax_default_prng_impl,
     )
 
 
-def _arrival(leaf: Any) -> tuple[Any, ...]:
+def _arrivals(leaves: list[Any]) -> list[Any]:
+    """The type and place of every argument. This runs on each call, so it loops in C if it can."""
     try:
-        return leaf.aval, leaf.sharding
+        return list(map(_ON_DEVICE, leaves))
     except AttributeError:
-        if isinstance(leaf, np.ndarray | np.generic):
-            return leaf.shape, leaf.dtype, None
-        return (type(leaf), getattr(leaf, "aval", None), None, None)
+        return [_READERS.get(type(leaf), _arrival)(leaf) for leaf in leaves]
+
+
+def _arrival(leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        return "tracer", leaf.aval
+    if isinstance(leaf, jax.Array):
+        return _READERS.setdefault(type(leaf), _ON_DEVICE)(leaf)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.shape, leaf.dtype, type(leaf)
+    return type(leaf)
 
 
 def _split_layout(leaf: Any, mesh: AnyMesh) -> Layout | None:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +32,8 @@ from autopar.program.trace import Traced, trace
 from autopar.progress import planning_progress
 from autopar.spmd.rule import RuleTable
 from autopar.spmd.simplify import simplify
+
+_HERE = Path(__file__).parent
 
 
 class Prepared(NamedTuple):
@@ -96,14 +102,7 @@ class Request:
         out_tree = jax.tree.structure(traced.results)
         outs = out_tree.unflatten(self._shardings(out_specs, schedule.root.outputs))
         plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs)
-        for fallback, count in Counter(map(str, plan.fallbacks)).items():
-            warnings.warn(
-                f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its "
-                "operands are gathered and every device runs all of it. Give it one with "
-                "ap.custom_op.",
-                AutoparWarning,
-                stacklevel=2,
-            )
+        _warn_of_fallbacks(plan)
         return plan, traced
 
     def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
@@ -126,6 +125,18 @@ class Request:
                 spec = short_spec(buffer.layout)
             shardings.append(NamedSharding(self.mesh, spec))
         return shardings
+
+
+def _warn_of_fallbacks(plan: Plan) -> None:
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers_level = 1 + len(list(takewhile(lambda file: file.parent == _HERE, files)))
+    for fallback, count in Counter(map(str, plan.fallbacks)).items():
+        warnings.warn(
+            f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its operands "
+            "are gathered and every device runs all of it. Give it one with ap.custom_op.",
+            AutoparWarning,
+            stacklevel=callers_level,
+        )
 
 
 def _read_pins(

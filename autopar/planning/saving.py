@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import hashlib
 import json
@@ -48,14 +49,15 @@ class SavedPlan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes beside the target and renames, so a failure leaves an older file whole."""
-        header = {"format": FORMAT, "version": VERSION, "checksum": _digest(self._content)}
-        target = Path(path)
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        header = {"format": FORMAT, "version": VERSION, "checksum": _checksum(self._content)}
+        target = Path(os.path.realpath(path))
+        draft = target.parent / f".{target.name}.{os.getpid()}"
         try:
             draft.write_text(json.dumps({**header, **self._content}) + "\n")
             draft.replace(target)
         except OSError as error:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
             raise AutoparError(f"Cannot write the plan to {path}: {error.strerror}.") from error
 
     def __repr__(self) -> str:
@@ -79,7 +81,7 @@ def load_plan(path: str | os.PathLike[str]) -> SavedPlan:
             f"{path} has plan format version {version}, and this autopar reads version {VERSION}. "
             "Upgrade autopar, or plan again."
         )
-    if content.pop("checksum", None) != _digest(content):
+    if content.pop("checksum", None) != _checksum(content):
         raise AutoparError(f"{path} is damaged: it does not match its checksum. Plan again.")
     return SavedPlan(content)
 
@@ -127,13 +129,9 @@ def encode_specs(specs: Mapping[str, Any]) -> list[Any]:
 
 def decode_specs(encoded: list[Any]) -> dict[str, PartitionSpec]:
     def entry(axes: Any) -> Any:
-        return (
-            PartitionSpec.UNCONSTRAINED
-            if axes == {}
-            else tuple(axes)
-            if isinstance(axes, list)
-            else axes
-        )
+        if axes == {}:
+            return PartitionSpec.UNCONSTRAINED
+        return tuple(axes) if isinstance(axes, list) else axes
 
     return {pattern: PartitionSpec(*map(entry, entries)) for pattern, entries in encoded}
 
@@ -179,12 +177,7 @@ def _placement(
 ) -> Placement:
     """The layouts are trusted only if the op's rule, as it is today, gives exactly them."""
     signature, layouts = node.signature, (*operands, *results)
-    pinned = pin_of(node)
-    if pinned and node.op.name in ("argument", "result") and not pinned[0].admits(layouts[-1]):
-        raise AutoparError(
-            f"The plan has the layout {layouts[-1]} where {pinned[0].origin} asks for "
-            f"{pinned[0].layout}. Drop that pin, or plan again."
-        )
+    _check_pin(graph, node, operands, results)
     passes = range(len(signature.factors), len(signature.factors) + len(signature.linear))
     roles = {axis: {IDLE, *passes} for axis in graph.mesh.axes}
     for layout, dims in zip(layouts, (*signature.operands, *signature.results), strict=True):
@@ -200,6 +193,27 @@ def _placement(
         f"The plan does not fit {node.op}: its rule, or the donation of an argument, does not "
         f"allow the layouts {operands} -> {results}. Plan again."
     )
+
+
+def _check_pin(
+    graph: Graph, node: Node, operands: tuple[Layout, ...], results: tuple[Layout, ...]
+) -> None:
+    """A plan may pass over a pin only if the op's rule cannot meet it."""
+    if not (pinned := pin_of(node)):
+        return
+    pin, allows = pinned[0], node.behaviour.allows
+
+    def under_pin(operands: tuple[Layout, ...], results: tuple[Layout, ...]) -> Layout:
+        return operands[0] if node.op.operand_pin else results[0]
+
+    if not pin.admits(layout := under_pin(operands, results)) and any(
+        pin.admits(under_pin(p.operands, p.results)) and (not allows or allows(graph.site(node, p)))
+        for p in every_placement(node.signature, graph.mesh)
+    ):
+        raise AutoparError(
+            f"The plan has the layout {layout} where {pin.origin} asks for {pin.layout}. "
+            "Drop that pin, or plan again."
+        )
 
 
 def _values(program: Program) -> Iterator[Value]:
@@ -243,6 +257,11 @@ def _plain(param: Any) -> Any:
             else repr(np.asarray(param).item())
         )
     return None
+
+
+def _checksum(content: Any) -> str:
+    """The same for 1.0 and 1, since other tools that format JSON write one for the other."""
+    return _digest(json.loads(json.dumps(content), parse_int=float))
 
 
 def _digest(content: Any) -> str:
