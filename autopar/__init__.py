@@ -1,16 +1,23 @@
 """Automatic parallelism for JAX: write for one device, see the plan, run it on a mesh."""
 
-from autopar import collectives, ops, testing
-from autopar.calling.pins import by_path
-from autopar.custom import custom_op
-from autopar.errors import AutoparError, AutoparWarning
-from autopar.layouts.layout import Layout
-from autopar.parallel import parallelize
-from autopar.plan import Plan
-from autopar.planning.hardware import Hardware
-from autopar.planning.saving import load_plan
-from autopar.rules import RULES
-from autopar.spmd.rule import Rule
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from autopar import collectives, ops, testing
+    from autopar.calling.pins import by_path
+    from autopar.custom import custom_op
+    from autopar.errors import AutoparError, AutoparWarning
+    from autopar.layouts.layout import Layout
+    from autopar.meshes import suggest_mesh
+    from autopar.parallel import parallelize
+    from autopar.plan import Plan
+    from autopar.planning.hardware import Hardware
+    from autopar.planning.saving import load_plan
+    from autopar.rules import RULES
+    from autopar.spmd.rule import Rule
+    from autopar.testing.audit import audit
 
 __all__ = [
     "RULES",
@@ -20,11 +27,43 @@ __all__ = [
     "Layout",
     "Plan",
     "Rule",
+    "audit",
     "by_path",
     "collectives",
     "custom_op",
     "load_plan",
     "ops",
     "parallelize",
+    "suggest_mesh",
     "testing",
 ]
+
+# Each name loads on first use, so that `autopar --help` and the pytest plugin do not import JAX.
+_HOMES = {
+    "RULES": "rules",
+    "AutoparError": "errors",
+    "AutoparWarning": "errors",
+    "Hardware": "planning.hardware",
+    "Layout": "layouts.layout",
+    "Plan": "plan",
+    "Rule": "spmd.rule",
+    "audit": "testing.audit",
+    "by_path": "calling.pins",
+    "custom_op": "custom",
+    "load_plan": "planning.saving",
+    "parallelize": "parallel",
+    "suggest_mesh": "meshes",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        if name in _HOMES:
+            globals()[name] = getattr(importlib.import_module(f"autopar.{_HOMES[name]}"), name)
+            return globals()[name]
+        if name.isidentifier() and importlib.util.find_spec(f"autopar.{name}"):
+            return importlib.import_module(f"autopar.{name}")
+        raise AttributeError(f"module 'autopar' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

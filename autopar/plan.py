@@ -7,9 +7,11 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from html import escape
 from typing import Any, NamedTuple
 
+import jax
+
+from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh
 from autopar.planning import findings, saving
 from autopar.planning.findings import Collective, Fallback, Loss
@@ -17,6 +19,9 @@ from autopar.planning.forecast import Totals, totals
 from autopar.planning.hardware import Hardware, Machine
 from autopar.planning.memory import Usage
 from autopar.planning.schedule import Run, Schedule
+from autopar.report import detail, outline, page, screen
+from autopar.report.digest import Subject
+from autopar.sizes import format_bytes, format_seconds
 
 
 class Settings(NamedTuple):
@@ -128,17 +133,75 @@ class Plan:
             "fallbacks": len(self.fallbacks),
         }
 
-    def explain(self) -> str:
-        """The plan on one screen."""
-        return "\n".join(f"{name}: {value}" for name, value in self.summary().items())
+    def explain(
+        self,
+        *,
+        scope: str | None = None,
+        why: str | None = None,
+        axis: str | None = None,
+        to: str | None = None,
+    ) -> str:
+        """The plan on one screen, or the answer to one question. Patterns are globs.
+
+        Args:
+            scope: every op's layouts under this name scope; "*" is the whole program.
+            why: why an argument (`params/layers/0/w`) or an op's result (`attn/dot_general`) has
+                its layout.
+            axis: every place where this mesh axis is lost.
+            to: with `axis`, its path from the arguments to these ops.
+        """
+        asked = {"scope": scope, "why": why, "axis": axis, "to": to}
+        for name, value in asked.items():
+            if not isinstance(value, str | None):
+                raise AutoparError(f"explain takes text for {name}, not {value!r}.")
+        match scope, why, axis, to:
+            case None, None, None, None:
+                return screen.screen(self._subject)
+            case str(scope), None, None, None:
+                return detail.scope(self._subject, scope)
+            case None, str(why), None, None:
+                return detail.why(self._subject, why)
+            case None, None, str(axis), None:
+                return detail.axis_losses(self._subject, axis)
+            case None, None, str(axis), str(to):
+                return detail.axis_path(self._subject, axis, to)
+        raise AutoparError("explain answers one question: scope=, why=, axis=, or axis= with to=.")
+
+    def diff(self, other: Plan) -> str:
+        """What changes from this plan to the other: the forecasts, layouts and collectives."""
+        return outline.diff(self._subject, checked(other)._subject)
 
     def html(self) -> str:
-        """The report as one self-contained page."""
-        return f"<!doctype html><meta charset=utf-8><pre>{escape(self.explain())}</pre>"
+        """The report as one page that needs no other file and no network."""
+        return page.page(self._subject)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._subject)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan on {self._schedule.mesh}, forecast: {format_seconds(self.step_seconds)}, "
+            f"{format_bytes(self.peak_bytes)} held, {format_bytes(self.wire_bytes)} sent>"
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, for `ap.load_plan`."""
         self._saved.save(path)
+
+    @functools.cached_property
+    def _subject(self) -> Subject:
+        paths = (path for path, _ in jax.tree.leaves_with_path(self.out_shardings))
+        return Subject(
+            mesh=self.mesh,
+            schedule=self._schedule,
+            machine=self._machine,
+            usage=self._usage,
+            figures=self.summary(),
+            result_names=[f"result{jax.tree_util.keystr(path)}" for path in paths],
+            collectives=self.collectives,
+            losses=self.losses,
+            fallbacks=self.fallbacks,
+        )
 
     @functools.cached_property
     def _totals(self) -> Totals:
@@ -154,3 +217,9 @@ class Plan:
             "forecast": {name: getattr(self, name) for name in figures},
         }
         return saving.record(self._schedule, about)
+
+
+def checked(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
+        raise AutoparError(f"Expected a Plan, from step.plan(...), but got {type(plan).__name__}.")
+    return plan

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autopar.layouts.mesh import Axes
-from autopar.planning.diagnosis import CauseKind, describe, lost_axes, reason, why_moved
+from autopar.planning import diagnosis
+from autopar.planning.diagnosis import CauseKind
 from autopar.planning.forecast import sent_by
 from autopar.planning.hardware import Machine
-from autopar.planning.schedule import Move, Schedule
+from autopar.planning.paths import Trail
+from autopar.planning.schedule import Move, Run, Schedule
 from autopar.program.ir import Op
+from autopar.program.source import short
+
+_SUMS = ("all-reduce", "reduce-scatter")
 
 
 @dataclass(frozen=True)
@@ -42,75 +48,115 @@ class Loss:
     value: str
     bytes: int
 
+    @property
+    def advice(self) -> str:
+        return diagnosis.ADVICE[self.cause]
+
     def __str__(self) -> str:
-        return f"{self.value} loses {self.axis!r}: {self.reason}"
+        return f"{self.value} loses {self.axis!r} ({self.reason})"
 
 
 @dataclass(frozen=True)
 class Fallback:
+    """An op that has no rule, so that every device runs all of it."""
+
     op: str
     scope: str
     source: str
 
     def __str__(self) -> str:
-        return f"{self.op} at {self.source}"
+        return f"{self.op} at {short(self.source)}" if self.source else self.op
 
 
 def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
-    found = []
+    found, trails = [], _trails(schedule)
     for instruction, times in schedule.walk():
         if not (sent := sent_by(instruction, schedule)):
             continue
-        if isinstance(instruction, Move):
-            op, why, value = (
-                _op_of(schedule, instruction),
-                reason(schedule, instruction),
-                _moved(instruction),
-            )
-        else:
-            assert instruction.node is not None
-            op, why = instruction.op, f"{describe(instruction.node)} exchanges data by its rule"
-            value = ", ".join(f"{b.value} {b.layout}" for b in instruction.outputs)
+        op, reason, value = _account(schedule, trails, instruction)
         for (kind, axes), group in itertools.groupby(sent, key=lambda t: (t.kind, t.axes)):
             rounds = list(group)
-            size, seconds = sum(t.bytes for t in rounds), sum(map(machine.seconds, rounds))
-            place = (op.origin.source, why, op.name, op.origin.scope, value)
             found.append(
                 Collective(
-                    kind, axes, round(size * times), *place, times * len(rounds), seconds * times
+                    kind=kind,
+                    axes=axes,
+                    bytes=round(times * sum(transfer.bytes for transfer in rounds)),
+                    source=op.origin.source,
+                    reason=reason,
+                    op=op.name,
+                    scope=diagnosis.scope_of(op),
+                    value=value,
+                    times=times * len(rounds),
+                    seconds=times * sum(map(machine.seconds, rounds)),
                 )
             )
     return found
 
 
 def losses(schedule: Schedule) -> list[Loss]:
-    found = []
+    found, trails = [], _trails(schedule)
     for move, times in schedule.walk():
         if not isinstance(move, Move):
             continue
-        for axis in lost_axes(schedule, move):
-            dim = move.step.before.dim_of(axis)
-            assert dim is not None
-            cause = why_moved(schedule, move.wanted_by, dim, axis)
+        for axis in diagnosis.lost_axes(schedule, move):
+            cause = trails[axis].why_left(move)
             op = cause.node.op if cause.node.op.origin.source else _op_of(schedule, move)
-            size = round(times * sum(sent.bytes for sent in sent_by(move, schedule)))
-            place = (op.name, op.origin.scope, op.origin.source)
-            found.append(Loss(axis, *place, cause.kind, cause.text, _moved(move), size))
+            found.append(
+                Loss(
+                    axis=axis,
+                    op=op.name,
+                    scope=diagnosis.scope_of(op),
+                    source=op.origin.source,
+                    cause=cause.kind,
+                    reason=cause.text,
+                    value=_moved(schedule, move),
+                    bytes=round(times * sum(sent.bytes for sent in sent_by(move, schedule))),
+                )
+            )
     return found
 
 
 def fallbacks(schedule: Schedule) -> list[Fallback]:
     ops = (node.op for node in schedule.graph.nodes if node.is_fallback)
-    return [Fallback(op.name, op.origin.scope, op.origin.source) for op in ops]
+    return [Fallback(op.name, diagnosis.scope_of(op), op.origin.source) for op in ops]
+
+
+def _trails(schedule: Schedule) -> dict[str, Trail]:
+    return {axis: Trail(schedule, axis) for axis in schedule.mesh.axes}
+
+
+def _account(
+    schedule: Schedule, trails: Mapping[str, Trail], instruction: Move | Run
+) -> tuple[Op, str, str]:
+    """The op that answers for what an instruction sends, the reason, and the value."""
+    if isinstance(instruction, Move):
+        reason = _reason(schedule, trails, instruction)
+        return _op_of(schedule, instruction), reason, _moved(schedule, instruction)
+    assert instruction.node is not None
+    reason = f"{diagnosis.describe(instruction.node)} exchanges data by its rule"
+    return instruction.op, reason, ", ".join(f"{b.value} {b.layout}" for b in instruction.outputs)
+
+
+def _reason(schedule: Schedule, trails: Mapping[str, Trail], move: Move) -> str:
+    step = move.step
+    if step.kind in _SUMS:
+        maker = diagnosis.describe(schedule.graph.made_by[move.inputs[0].value].node)
+        return f"completes the partial {step.before.partial[step.axes[0]]} from {maker}"
+    # A permute also runs over axes that stay on their dimensions.
+    split = [axis for axis in step.axes if axis in step.before.split_axes]
+    axis = min(split, key=lambda axis: step.before.dim_of(axis) == step.after.dim_of(axis))
+    return trails[axis].why_left(move).text
 
 
 def _op_of(schedule: Schedule, move: Move) -> Op:
     """A sum belongs to the op that left it owing, and any other move to the op that wants it."""
     maker, user = schedule.graph.made_by[move.inputs[0].value].node.op, move.wanted_by.node.op
-    first, second = (maker, user) if move.step.before.pending else (user, maker)
-    return first if first.origin.source else second
+    first, second = (maker, user) if move.step.kind in _SUMS else (user, maker)
+    return first if first.origin.source or not second.origin.source else second
 
 
-def _moved(move: Move) -> str:
+def _moved(schedule: Schedule, move: Move) -> str:
     value = move.inputs[0].value
-    return f"{value.name} {value} {move.step.before} -> {move.step.after}".lstrip()
+    text = f"{value} {move.step.before} -> {move.step.after}"
+    name = diagnosis.argument_behind(schedule.graph, value)
+    return f"{text} {'of' if value.name else 'from'} {name}" if name else text

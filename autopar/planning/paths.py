@@ -1,15 +1,15 @@
-"""Follows a mesh axis from one op to another."""
+"""Follows a mesh axis through a schedule: on to an op, or back to the pin that it comes from."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.layouts.layout import Layout
-from autopar.planning.diagnosis import Cause, blocker, describe, why_moved
-from autopar.planning.graph import End, Node
-from autopar.planning.schedule import Schedule
+from autopar.planning.diagnosis import Cause, blocker, conflict, describe, why_moved
+from autopar.planning.graph import End, Node, pin_of
+from autopar.planning.schedule import Move, Schedule
 from autopar.program.ir import Value
 from autopar.spmd.placement import split_axes
 
@@ -27,113 +27,165 @@ class Journey(NamedTuple):
     path: list[Hop]
     fault: Cause | None = None
 
+    @property
+    def end(self) -> Node:
+        return self.path[-1].use.node
 
-def journeys(schedule: Schedule, axis: str, starts: Sequence[Node], op: str) -> list[Journey]:
-    """One for each op of this name that any of `starts` feeds."""
 
-    def carries(node: Node, layout: Layout) -> bool:
-        return axis in layout.used_axes or axis in node.op.origin.manual
+class Trail:
+    """One mesh axis, in one schedule."""
 
-    def unbroken(hop: Hop) -> bool:
-        maker = schedule.graph.made_by[hop.value].node
-        return carries(maker, schedule.made(hop.value)) and carries(
-            hop.use.node, schedule.needed(hop.use)
+    def __init__(self, schedule: Schedule, axis: str) -> None:
+        self.schedule, self.graph, self.axis = schedule, schedule.graph, axis
+        self._unpinned: set[Node] = set()
+
+    def journeys(self, starts: Sequence[Node], ends: Collection[Node]) -> Iterator[Journey]:
+        """One for each of `ends` that any of `starts` feeds."""
+        gathering = [node for node in starts if self._gathered_operand(node)]
+        fed, spoilt = self._explore(starts), self._explore(gathering)
+        carried, firsts = self._explore(starts, self._is_unbroken), set(starts)
+        for node in (node for node in ends if node in fed):
+            if node in spoilt:
+                path = self._path_to(spoilt[node], spoilt, set(gathering))
+            elif node in carried:
+                # Of the operands that bring the axis, the largest tells the most.
+                hops: Iterable[Hop] = filter(self._is_unbroken, self._reads(node))
+                hops = (h for h in hops if (m := self._maker(h.value)) in carried or m in firsts)
+                path = self._path_to(max(hops, key=lambda hop: hop.value.size), carried, firsts)
+            else:
+                path = self._path_to(fed[node], fed, firsts)
+            arrives = node in carried and node not in spoilt and self.splits_work(node)
+            yield Journey(path, None if arrives else self._fault(path))
+
+    def splits_work(self, node: Node) -> bool:
+        choice = self.schedule.placements[node.index].choice
+        return self.axis in (*split_axes(node.signature, choice), *node.op.origin.manual)
+
+    def pin_behind(self, value: Value) -> Node | None:
+        """The nearest pin on this axis that an unbroken run of values ties to this one."""
+        first = self._maker(value)
+        pending, seen = deque([first]), {first}
+        while pending and first not in self._unpinned:
+            node = pending.popleft()
+            if (pinned := pin_of(node)) and self.axis in pinned[0].layout.split_axes:
+                return node
+            hops = [*self._reads(node), *self._onwards(node)]
+            for hop in (hop for hop in hops if self._keeps_dimension(hop)):
+                fresh = [n for n in (self._maker(hop.value), hop.use.node) if n not in seen]
+                seen.update(fresh)
+                pending += fresh
+        self._unpinned |= seen
+        return None
+
+    def why_left(self, move: Move) -> Cause:
+        """A split that the plan made itself, on the way to a pinned result, was not forced off."""
+        dim = move.step.before.dim_of(self.axis)
+        assert dim is not None
+        cause = why_moved(self.schedule, move.wanted_by, dim, self.axis)
+        at_the_end = cause.kind == "pin" and cause.node.role in ("argument", "result")
+        if at_the_end and not self.pin_behind(move.inputs[0].value):
+            text = f"cost: it is cheaper to compute {describe(cause.node)} in parts, then gather it"
+            return Cause("cost", cause.node, text)
+        return cause
+
+    def why_absent(self, value: Value, uses: Iterable[End]) -> Cause:
+        """Why a value is made without the axis: what comes after it, or what came before."""
+        maker, ways = self._maker(value), self.schedule.mesh[self.axis]
+        if cause := blocker(maker, self.axis):
+            return cause
+        dims = [dim for dim, size in enumerate(value.shape) if size % ways == 0]
+        later = [why_moved(self.schedule, use, dim, self.axis) for use in uses for dim in dims]
+        if cause := next((c for c in later if c.kind in ("missing rule", "pin")), None):
+            return cause
+        if cause := self._earlier_drop(maker):
+            return cause
+        if not dims:
+            text = f"size: no dimension of {value} from {describe(maker)} splits {ways} ways"
+            return Cause("size", maker, text)
+        if cause := next((c for c in later if c.kind == "conflict"), None):
+            return cause
+        if self.splits_work(maker):
+            return conflict(self.schedule, maker, self.axis)
+        return Cause("cost", maker, f"nothing brings {self.axis!r} to {describe(maker)}")
+
+    def _fault(self, path: list[Hop]) -> Cause:
+        first = self._maker(path[0].value)
+        broken = self._gathered_operand(first) or next(
+            (hop for hop in path if not self._is_unbroken(hop)), path[-1]
         )
+        # Where the axis never starts, the op that would refuse it says more than any other.
+        for node in (first, *(hop.use.node for hop in path)):
+            if cause := blocker(node, self.axis):
+                return cause
+        made, user = self.schedule.made(broken.value), broken.use.node
+        if (dim := made.dim_of(self.axis)) is not None:
+            return why_moved(self.schedule, broken.use, dim, self.axis)
+        if self.axis in made.partial:
+            text = f"conflict: {describe(user)} is not split, as {self.axis!r} holds a partial sum"
+            return Cause("conflict", user, text)
+        return self.why_absent(broken.value, [broken.use])
 
-    gathering = [node for node in starts if _gathered_operand(schedule, node, axis)]
-    fed, spoilt = _explore(schedule, starts), _explore(schedule, gathering)
-    carried = _explore(schedule, starts, unbroken)
-    found = []
-    for node in (node for node in fed if node.role == "op" and node.op.name == op):
-        working = split_axes(node.signature, schedule.placements[node.index].choice)
-        if node in spoilt:
-            path = _path_to(schedule, node, spoilt, gathering)
-        elif node not in carried:
-            path = _path_to(schedule, node, fed, starts)
-        else:
-            path = _path_to(schedule, node, carried, starts)
-            if axis in working or axis in node.op.origin.manual:
-                found.append(Journey(path))
-                continue
-        found.append(Journey(path, _fault(schedule, axis, path, unbroken)))
-    return found
+    def _earlier_drop(self, node: Node) -> Cause | None:
+        pending, seen = deque([node]), {node}
+        while pending:
+            node = pending.popleft()
+            if hop := self._gathered_operand(node):
+                dim = self.schedule.made(hop.value).dim_of(self.axis)
+                assert dim is not None
+                return why_moved(self.schedule, hop.use, dim, self.axis)
+            makers = dict.fromkeys(self._maker(hop.value) for hop in self._reads(node))
+            pending += (maker for maker in makers if maker not in seen)
+            seen.update(makers)
+        return None
 
+    def _maker(self, value: Value) -> Node:
+        return self.graph.made_by[value].node
 
-def _explore(
-    schedule: Schedule, starts: Iterable[Node], allowed: Callable[[Hop], bool] = lambda hop: True
-) -> dict[Node, Hop]:
-    """The last hop of the shortest path to each node. A result does not feed the next call."""
-    arrivals: dict[Node, Hop] = {}
-    pending = deque(starts)
-    while pending:
-        for value in pending.popleft().op.results:
-            for use in schedule.graph.used_by[value]:
-                hop = Hop(value, use)
-                if use.node not in arrivals and use.node.role != "argument" and allowed(hop):
-                    arrivals[use.node] = hop
-                    pending.append(use.node)
-    return arrivals
+    def _reads(self, node: Node) -> list[Hop]:
+        """A result that replaces a donated argument does not feed it within one call."""
+        operands = () if node.role == "argument" else node.op.operands
+        return [Hop(value, End(node, position)) for position, value in enumerate(operands)]
 
+    def _onwards(self, node: Node) -> list[Hop]:
+        return [Hop(value, use) for value in node.op.results for use in self.graph.used_by[value]]
 
-def _path_to(
-    schedule: Schedule, node: Node, arrivals: dict[Node, Hop], starts: Sequence[Node]
-) -> list[Hop]:
-    path = [arrivals[node]]
-    while (maker := schedule.graph.made_by[path[-1].value].node) not in starts:
-        path.append(arrivals[maker])
-    return path[::-1]
+    def _carries(self, node: Node, layout: Layout) -> bool:
+        return self.axis in layout.used_axes or self.axis in node.op.origin.manual
 
+    def _is_unbroken(self, hop: Hop) -> bool:
+        made, needed = self.schedule.made(hop.value), self.schedule.needed(hop.use)
+        return self._carries(self._maker(hop.value), made) and self._carries(hop.use.node, needed)
 
-def _gathered_operand(schedule: Schedule, node: Node, axis: str) -> Hop | None:
-    hops = (Hop(value, End(node, position)) for position, value in enumerate(node.op.operands))
-    return next((hop for hop in hops if _gathers(schedule, hop, axis)), None)
+    def _keeps_dimension(self, hop: Hop) -> bool:
+        dim = self.schedule.made(hop.value).dim_of(self.axis)
+        return dim is not None and dim == self.schedule.needed(hop.use).dim_of(self.axis)
 
+    def _gathered_operand(self, node: Node) -> Hop | None:
+        for hop in self._reads(node):
+            had, has = self.schedule.made(hop.value), self.schedule.needed(hop.use)
+            if self.axis in had.split_axes and self.axis not in has.split_axes:
+                return hop
+        return None
 
-def _gathers(schedule: Schedule, hop: Hop, axis: str) -> bool:
-    had, has = schedule.made(hop.value), schedule.needed(hop.use)
-    return axis in had.split_axes and axis not in has.split_axes
+    def _explore(
+        self, starts: Iterable[Node], allowed: Callable[[Hop], bool] = lambda hop: True
+    ) -> dict[Node, Hop]:
+        """The last hop of the shortest path to each node."""
+        arrivals: dict[Node, Hop] = {}
+        pending = deque(starts)
+        while pending:
+            for hop in self._onwards(pending.popleft()):
+                node = hop.use.node
+                if node not in arrivals and node.role != "argument" and allowed(hop):
+                    arrivals[node] = hop
+                    pending.append(node)
+        return arrivals
 
-
-def _fault(
-    schedule: Schedule, axis: str, path: list[Hop], unbroken: Callable[[Hop], bool]
-) -> Cause:
-    first = schedule.graph.made_by[path[0].value].node
-    for node in (first, *(hop.use.node for hop in path)):
-        if cause := blocker(schedule, node, axis):
-            return cause
-    broken = _gathered_operand(schedule, first, axis) or next(
-        (h for h in path if not unbroken(h)), path[-1]
-    )
-    maker = schedule.graph.made_by[broken.value].node
-    if (dim := schedule.made(broken.value).dim_of(axis)) is not None:
-        return why_moved(schedule, broken.use, dim, axis)
-    if axis in schedule.made(broken.value).partial:
-        node = broken.use.node
-        return Cause("conflict", node, f"a conflict: {describe(node)} needs the sum over {axis!r}")
-    # The value never had the axis. See whether anything after it would have refused it.
-    dims = (dim for dim, size in enumerate(broken.value.shape) if size % schedule.mesh[axis] == 0)
-    for cause in (why_moved(schedule, broken.use, dim, axis) for dim in dims):
-        if cause.kind in ("missing rule", "pin"):
-            return cause
-    if upstream := _earlier_gather(schedule, maker, axis):
-        return upstream
-    return Cause("cost", maker, f"no pin brings {axis!r} to the result of {describe(maker)}")
-
-
-def _earlier_gather(schedule: Schedule, node: Node, axis: str) -> Cause | None:
-    pending, seen = deque([node]), {node}
-    while pending:
-        node = pending.popleft()
-        if node.role == "argument":
-            continue
-        if hop := _gathered_operand(schedule, node, axis):
-            dim = schedule.made(hop.value).dim_of(axis)
-            assert dim is not None
-            return why_moved(schedule, hop.use, dim, axis)
-        makers = {schedule.graph.made_by[value].node: None for value in node.op.operands}
-        pending += (maker for maker in makers if maker not in seen)
-        seen.update(makers)
-    return None
+    def _path_to(self, last: Hop, arrivals: dict[Node, Hop], starts: set[Node]) -> list[Hop]:
+        path = [last]
+        while (maker := self._maker(path[-1].value)) not in starts:
+            path.append(arrivals[maker])
+        return path[::-1]
 
 
 def format_path(schedule: Schedule, path: Sequence[Hop]) -> str:

@@ -51,6 +51,7 @@ class CompiledCollective(NamedTuple):
     bytes: float
     times: int
     statement: Statement
+    operands: list[tuple[Statement, float]]  # each with its share of the bytes
 
 
 def compiled_collectives(hlo: str) -> list[CompiledCollective]:
@@ -103,7 +104,7 @@ class _Module:
         kind = cast(Kind, statement.opcode.removesuffix("-start"))
         n = self._group_size(statement.rest)
         by_name = {other.name: other for other in body}
-        totals: dict[Kind, float] = {}
+        shares: dict[Kind, list[tuple[Statement, float]]] = {}
         for slot, operand in enumerate(statement.inputs()):
             size, charged = sum(by_name[operand].sizes()), kind
             # XLA for CPU spells a reduce-scatter as an all-reduce that is then sliced.
@@ -113,9 +114,10 @@ class _Module:
             ):
                 charged = "reduce-scatter"
             sent = transfer(charged, ("group",), size, MeshShape({"group": n})).bytes
-            totals[charged] = totals.get(charged, 0) + sent * times
-        for charged, total in totals.items():
-            yield CompiledCollective(charged, n, total, times, statement)
+            shares.setdefault(charged, []).append((by_name[operand], sent * times))
+        for charged, operands in shares.items():
+            total = sum(share for _, share in operands)
+            yield CompiledCollective(charged, n, total, times, statement, operands)
 
     def _group_size(self, attributes: str) -> int:
         if named := re.search(r"replica_groups=mesh\[([^\]]*)\][^{]*\{([^}]*)\}", attributes):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import difflib
 
 from autopar.errors import AutoparError
-from autopar.plan import Plan
-from autopar.planning.paths import Journey, format_path, journeys
+from autopar.plan import Plan, checked
+from autopar.planning.diagnosis import ADVICE, describe
+from autopar.planning.paths import Journey, Trail, format_path
+from autopar.report.detail import check_axis
 from autopar.rules import RULES
 
 
@@ -26,31 +28,31 @@ def assert_reaches(plan: Plan, axis: str, through: str, op: str) -> None:
 def follow(plan: Plan, axis: str, through: str, op: str) -> list[Journey]:
     """As `assert_reaches`, and returns the paths by which the axis arrives."""
     __tracebackhide__ = True
-    if not isinstance(plan, Plan):
-        raise AutoparError(f"Expected a Plan, from step.plan(...), but got {type(plan).__name__}.")
-    schedule = plan._schedule
+    schedule = checked(plan)._schedule
     graph = schedule.graph
-    if axis not in graph.mesh.axes:
-        fault = "has size 1, so it splits nothing" if axis in graph.mesh else "is unknown"
-        raise AutoparError(f"The axis {axis!r} {fault}. The mesh is {graph.mesh}.")
-    known = {*RULES, *graph.rules, *(known.name for known in graph.program.walk())}
+    check_axis(graph.mesh, axis)
+    known = sorted({*RULES, *graph.rules, *(each.name for each in graph.program.walk())})
     for name in (through, op):
         if name not in known:
-            close = ", ".join(difflib.get_close_matches(str(name), known, cutoff=0.4))
+            close = ", ".join(difflib.get_close_matches(str(name), known, cutoff=0))
             raise AutoparError(f"The op {name!r} is unknown. The nearest names are: {close}.")
-    starts = [node for node in graph.nodes if node.role == "op" and node.op.name == through]
-    found = journeys(schedule, axis, starts, op)
-    if not found:
-        count = sum(node.op.name == op for node in graph.nodes)
-        raise AssertionError(
-            f"No {through} feeds any {op}: the program has {len(starts)} of the first and {count} "
-            "of the second."
-        )
-    for path, fault in found:
-        if fault:
+    starts, ends = (
+        [node for node in graph.nodes if node.role == "op" and node.op.name == name]
+        for name in (through, op)
+    )
+    found = []
+    for journey in Trail(schedule, axis).journeys(starts, ends):
+        if fault := journey.fault:
             raise AssertionError(
-                f"{axis!r} does not reach {path[-1].use.node.op} through {through}.\n"
-                f"It is dropped by {fault.node.op}.\nCause: {fault.text}.\n"
-                f"The path from {through} on to {op}:\n{format_path(schedule, path)}"
+                f"{axis!r} does not reach {describe(journey.end)} through {through}.\n"
+                f"It is dropped by {describe(fault.node)}.\n"
+                f"Cause: {fault.text}.\n{ADVICE[fault.kind]}\n"
+                f"The path from {through} on to {op}:\n{format_path(schedule, journey.path)}"
             )
+        found.append(journey)
+    if not found:
+        raise AssertionError(
+            f"No {through} feeds any {op}: the program has {len(starts)} of the first and "
+            f"{len(ends)} of the second."
+        )
     return found

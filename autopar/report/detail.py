@@ -1,0 +1,158 @@
+"""Answers to questions about a plan: what runs in a scope, why a layout, and where an axis goes."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+
+from autopar.errors import AutoparError
+from autopar.layouts.mesh import MeshShape
+from autopar.planning.diagnosis import ADVICE, describe, describe_pin, path_of, scope_of
+from autopar.planning.graph import Node, pin_of
+from autopar.planning.paths import Journey, Trail, format_path
+from autopar.planning.schedule import Schedule
+from autopar.program.ir import Value
+from autopar.report import digest
+from autopar.report.digest import Subject
+from autopar.report.names import as_path, count_of, grouped, matches, merged, printable, skeleton
+from autopar.report.screen import loss_lines
+from autopar.report.text import columns
+
+_MOST = 8  # answers to one question; a narrower pattern shows the others
+
+
+def check_axis(mesh: MeshShape, axis: str) -> None:
+    if axis not in mesh.axes:
+        fault = "has size 1, so it splits nothing" if axis in list(mesh) else "is unknown"
+        raise AutoparError(f"The axis {axis!r} {fault}. The mesh is {mesh}.")
+
+
+def scope(subject: Subject, pattern: str) -> str:
+    """Every op under a scope, with its results and operands."""
+    schedule, wanted = subject.schedule, pattern.strip("/") or "*"
+    nodes = [n for n in _ops(schedule) if matches(path_of(n.op), f"{wanted}/*") or wanted == "*"]
+    if not nodes:
+        raise _no_match("scope", pattern, (scope_of(node.op) for node in _ops(schedule)))
+    lines = []
+    rows = digest.ops(schedule, nodes)
+    for group in grouped(sorted(rows, key=lambda row: row.backward), lambda row: row.backward):
+        lines.append("Backward" if group[0].backward else "Forward")
+        lines += columns(
+            (f"{len(row.nodes)}x", row.path, row.source, f"{row.results} <- {row.operands or '()'}")
+            for row in group
+        )
+    return "\n".join(lines)
+
+
+def why(subject: Subject, pattern: str) -> str:
+    """For each axis, why it does or does not split an argument or an op's results."""
+    schedule = subject.schedule
+    named = [(as_path(value.name), value) for value in schedule.graph.program.inputs]
+    wanted = as_path(pattern)
+    found = [(n, value) for n, value in named if matches(n, wanted) or matches(n, f"{wanted}/*")]
+    found += [
+        (describe(node), value)
+        for node in _matching_ops(schedule, pattern)
+        for value in node.op.results
+    ]
+    if not found:
+        known = [*(name for name, _ in named), *(path_of(node.op) for node in _ops(schedule))]
+        raise _no_match("why", pattern, known)
+    groups = grouped(found, lambda p: (_likeness(p[0]), repr(p[1]), schedule.made(p[1])))
+    answers = (
+        "\n".join(map(printable, _reasons(schedule, merged(n for n, _ in group), group[0][1])))
+        for group in groups[:_MOST]
+    )
+    return "\n\n".join([*answers, *_left_out(groups)])
+
+
+def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
+    layout, uses = schedule.made(value), schedule.graph.used_by[value]
+    yield f"{name}: {value} {layout}"
+    for axis in schedule.mesh.axes:
+        trail, dim = Trail(schedule, axis), layout.dim_of(axis)
+        if axis in layout.partial:
+            yield f"  {axis!r} holds a partial {layout.partial[axis]}: each device has some terms"
+        elif dim is None:
+            yield f"  {axis!r} does not split it; {trail.why_absent(value, uses).text}"
+        elif (node := trail.pin_behind(value)) and (pinned := pin_of(node)):
+            how = "is pinned" if value in node.op.results else "follows from a pin"
+            yield f"  {axis!r} on dimension {dim} {how}: {describe_pin(pinned[0])}"
+        else:
+            yield f"  {axis!r} on dimension {dim} is autopar's choice, as the cheapest it found"
+    readers = grouped(uses, lambda use: (_likeness(describe(use.node)), schedule.needed(use)))
+    for group in readers[:_MOST]:
+        yield f"  read as {schedule.needed(group[0])} by {merged(describe(u.node) for u in group)}"
+    yield from (f"  {line}" for line in _left_out(readers))
+
+
+def axis_losses(subject: Subject, axis: str) -> str:
+    """The arguments that an axis splits, and every place where it is lost."""
+    check_axis(subject.schedule.mesh, axis)
+    split = [p for p in digest.named_arguments(subject) if axis in p[1].layout.split_axes]
+    rows = digest.losses(loss for loss in subject.losses if loss.axis == axis)
+    heading = (
+        f"{axis!r} splits {count_of(len(split), 'argument')}, and is lost in "
+        f"{count_of(len(rows), 'kind')} of place."
+    )
+    return "\n".join(map(printable, [heading, *loss_lines(rows)]))
+
+
+def axis_path(subject: Subject, axis: str, pattern: str) -> str:
+    """The way of an axis from the arguments that it splits to each op that matches."""
+    schedule = subject.schedule
+    check_axis(schedule.mesh, axis)
+    ends = _matching_ops(schedule, pattern)
+    if not ends:
+        raise _no_match("to", pattern, (path_of(node.op) for node in _ops(schedule)))
+    trail = Trail(schedule, axis)
+    arguments = [node for node in schedule.graph.nodes if node.role == "argument"]
+    split = [node for node in arguments if axis in schedule.made(node.op.results[0]).split_axes]
+    found = list(trail.journeys(split, ends))
+    fed = {journey.end for journey in found}
+    found += trail.journeys(arguments, [node for node in ends if node not in fed])
+    if not found:
+        return f"No argument feeds {pattern}."
+    found.sort(key=lambda journey: journey.fault is None)
+    groups = grouped(found, lambda j: (_likeness(describe(j.end)), j.fault and j.fault.kind))
+    answers = (_journey(schedule, axis, group) for group in groups[:_MOST])
+    return "\n\n".join([*answers, *_left_out(groups)])
+
+
+def _journey(schedule: Schedule, axis: str, group: Sequence[Journey]) -> str:
+    (path, fault), end = group[0], merged(describe(journey.end) for journey in group)
+    lines = [f"{axis!r} reaches {end}:"]
+    if fault:
+        lines = [f"{axis!r} is lost on its way to {end}.", fault.text, f"> {ADVICE[fault.kind]}"]
+    return "\n".join(map(printable, [*lines, *format_path(schedule, path).split("\n")]))
+
+
+def _likeness(description: str) -> tuple[str, str]:
+    """Layers fold, but lines do not."""
+    path, _, source = description.partition(" at ")
+    return skeleton(path), source
+
+
+def _ops(schedule: Schedule) -> list[Node]:
+    return [node for node in schedule.graph.nodes if node.role == "op"]
+
+
+def _matching_ops(schedule: Schedule, pattern: str) -> list[Node]:
+    """Those of the forward pass first."""
+    nodes = (
+        node
+        for node in _ops(schedule)
+        if matches(path_of(node.op), pattern) or matches(node.op.path, pattern)
+    )
+    return sorted(nodes, key=lambda node: node.op.origin.backward)
+
+
+def _left_out(groups: Sequence[object]) -> list[str]:
+    return [f"... and {len(groups) - _MOST} more."] if len(groups) > _MOST else []
+
+
+def _no_match(keyword: str, pattern: str, known: Iterable[str]) -> AutoparError:
+    names = [name for name in dict.fromkeys(known) if name]
+    nearest = ", ".join(difflib.get_close_matches(pattern, names, n=4, cutoff=0))
+    hint = f"The nearest are: {nearest}." if names else "Name scopes with jax.named_scope."
+    return AutoparError(printable(f"{keyword}={pattern!r} matches nothing. {hint}"))

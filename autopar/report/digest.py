@@ -1,0 +1,153 @@
+"""The rows that every report shows, with repeated layers folded into one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from autopar.layouts.layout import Layout
+from autopar.layouts.mesh import AnyMesh
+from autopar.planning.costs import local_bytes
+from autopar.planning.diagnosis import ADVICE, path_of
+from autopar.planning.findings import Collective, Fallback, Loss
+from autopar.planning.graph import Node
+from autopar.planning.hardware import Machine
+from autopar.planning.memory import Usage
+from autopar.planning.schedule import Buffer, Schedule
+from autopar.program.ir import Value
+from autopar.program.source import short
+from autopar.report.names import as_path, grouped, merged, skeleton
+
+Finding = TypeVar("Finding", Collective, Loss)
+
+
+class Subject(NamedTuple):
+    """All that a report may know of a plan."""
+
+    mesh: AnyMesh
+    schedule: Schedule
+    machine: Machine
+    usage: Usage
+    figures: dict[str, Any]
+    result_names: Sequence[str]
+    collectives: Sequence[Collective]
+    losses: Sequence[Loss]
+    fallbacks: Sequence[Fallback]
+
+
+class Arrays(NamedTuple):
+    """Arrays of one type and one layout. `bytes` is what one device holds of them all."""
+
+    names: list[str]
+    value: Value
+    layout: Layout
+    bytes: int
+
+
+class Ops(NamedTuple):
+    """Ops that do the same thing in the same layouts, from one line."""
+
+    path: str
+    source: str
+    operands: str
+    results: str
+    backward: bool
+    nodes: list[Node]
+
+
+def named_arguments(subject: Subject) -> list[tuple[str, Buffer]]:
+    return [(as_path(buffer.value.name), buffer) for buffer in subject.schedule.root.inputs]
+
+
+def named_results(subject: Subject) -> list[tuple[str, Buffer]]:
+    names = map(as_path, subject.result_names)
+    return list(zip(names, subject.schedule.root.outputs, strict=True))
+
+
+def arrays(subject: Subject, named: Iterable[tuple[str, Buffer]]) -> list[Arrays]:
+    """The largest first."""
+    rows = []
+    for group in grouped(named, lambda pair: (repr(pair[1].value), pair[1].layout)):
+        value, layout = group[0][1].value, group[0][1].layout
+        size = len(group) * local_bytes(value, layout, subject.schedule.mesh)
+        rows.append(Arrays([name for name, _ in group], value, layout, size))
+    return sorted(rows, key=lambda row: -row.bytes)
+
+
+def collectives(found: Iterable[Collective]) -> list[Collective]:
+    """The dearest first."""
+    rows = [
+        dataclasses.replace(
+            _merged(group),
+            times=sum(collective.times for collective in group),
+            seconds=sum(collective.seconds for collective in group),
+        )
+        for group in grouped(found, lambda c: (c.kind, c.axes, _likeness(c)))
+    ]
+    return sorted(rows, key=lambda row: -row.seconds)
+
+
+def losses(found: Iterable[Loss]) -> list[Loss]:
+    """Those that are most often a mistake first, and then the dearest."""
+    rows = map(_merged, grouped(found, lambda loss: (loss.axis, loss.cause, _likeness(loss))))
+    return sorted(rows, key=lambda row: (list(ADVICE).index(row.cause), -row.bytes))
+
+
+def is_forced(loss: Loss) -> bool:
+    """Whether something forbids the split. In a good plan, most losses are trades instead."""
+    return loss.cause not in ("conflict", "cost")
+
+
+def fallbacks(found: Iterable[Fallback]) -> list[tuple[Fallback, int]]:
+    return [
+        (dataclasses.replace(group[0], scope=merged(each.scope for each in group)), len(group))
+        for group in grouped(found, lambda each: (each.op, each.source, skeleton(each.scope)))
+    ]
+
+
+def ops(schedule: Schedule, nodes: Iterable[Node]) -> list[Ops]:
+    """In program order. An operand that arrives in another layout shows both."""
+
+    def operand(value: Value, needed: Layout) -> str:
+        made = schedule.made(value)
+        return f"{value} {made}" if made is needed else f"{value} {made} -> {needed}"
+
+    def row(node: Node) -> Ops:
+        op, placement = node.op, schedule.placements[node.index]
+        operands = ", ".join(map(operand, op.operands, placement.operands))
+        results = ", ".join(map("{} {}".format, op.results, placement.results))
+        source = short(op.origin.source)
+        return Ops(path_of(op), source, operands, results, op.origin.backward, [node])
+
+    return [
+        group[0]._replace(
+            path=merged(each.path for each in group), nodes=[each.nodes[0] for each in group]
+        )
+        for group in grouped(map(row, nodes), lambda each: (skeleton(each.path), *each[1:5]))
+    ]
+
+
+def _likeness(finding: Finding) -> tuple[str, ...]:
+    """Types and layouts must be equal. Names may differ in their numbers."""
+    moved = finding.value.partition(" of ")[0].partition(" from ")[0]
+    texts = (finding.scope, finding.value, finding.reason)
+    return (finding.op, finding.source, moved, *map(skeleton, texts))
+
+
+def _merged(group: Sequence[Finding]) -> Finding:
+    return dataclasses.replace(
+        group[0],
+        scope=merged(each.scope for each in group),
+        value=_with_path(merged(each.value for each in group)),
+        reason=merged(each.reason for each in group),
+        bytes=sum(each.bytes for each in group),
+    )
+
+
+def _with_path(value: str) -> str:
+    for word in (" of ", " from "):
+        moved, found, name = value.partition(word)
+        if found:
+            return moved + word + as_path(name)
+    return value

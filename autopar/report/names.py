@@ -1,0 +1,59 @@
+"""Names as reports show them: as paths, matched by patterns, and folded when they repeat."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_KEY = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\d+)\]|\.(\w+)""")
+_NUMBER = re.compile(r"(\d+)")
+
+
+def as_path(name: str) -> str:
+    """`state[0].mu['w']` as `state/0/mu/w`, which is how `by_path` spells it."""
+    return _KEY.sub(lambda key: "/" + key[key.lastindex or 0], name)
+
+
+def matches(path: str, pattern: str) -> bool:
+    """As in `op_specs`, `*` crosses `/`. A pattern may also leave out the start of the path."""
+    return f"/{path}".endswith(f"/{pattern}") or fnmatchcase(f"/{path}", f"*/{pattern}")
+
+
+def skeleton(name: str) -> str:
+    """Equal for names that differ only in their numbers, as those of layers do."""
+    return _NUMBER.sub("0", name)
+
+
+def merged(names: Iterable[str]) -> str:
+    """One name for several of one skeleton, with `*` for each number in which they differ."""
+    columns = zip(*map(_NUMBER.split, dict.fromkeys(names)), strict=True)
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """In order of first appearance."""
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first of some names, with the layers folded, and a count of the others."""
+    first, *others = map(merged, grouped(names, skeleton))
+    return f"{first} and {len(others)} more" if others else first
+
+
+def printable(text: str) -> str:
+    """Line breaks, terminal codes and the like are shown as escapes, not obeyed."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count_of(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,0 +1,206 @@
+"""A plan as HTML. All of it reads without JavaScript, which adds only sorting and choosing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sized
+from importlib import resources
+
+from autopar.planning.diagnosis import ADVICE
+from autopar.report import digest, pictures, screen
+from autopar.report.digest import Subject
+from autopar.report.markup import Content, Markup, Palette, figure, render, table, tag
+from autopar.report.names import count_of, grouped, listed
+from autopar.report.scopes import scope_tree
+from autopar.sizes import format_bytes, format_seconds
+
+_PAGE_ROWS, _CELL_ROWS = 500, 12  # in a table, in a page and in a notebook's cell
+_MOST_MAPS = 60
+
+
+def page(subject: Subject) -> str:
+    head = [
+        Markup('<meta charset="utf-8"><meta name="color-scheme" content="light dark">'),
+        Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
+        Markup('<link rel="icon" href="data:,">'),
+        tag("title", screen.title(subject)),
+    ]
+    body = tag("body", _Report(subject, whole=True).html(), style="margin:0 auto;max-width:1280px")
+    return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
+
+
+def fragment(subject: Subject) -> str:
+    """For a notebook: shorter tables, no lists of ops, and the colours of the page around it."""
+    return str(_Report(subject, whole=False).html())
+
+
+@functools.cache
+def _asset(name: str) -> Markup:
+    return Markup(resources.files("autopar.report").joinpath(name).read_text(encoding="utf-8"))
+
+
+class _Report:
+    def __init__(self, subject: Subject, whole: bool) -> None:
+        self.subject, self.whole = subject, whole
+        self.palette = Palette(subject.schedule.mesh)
+        self.most = _PAGE_ROWS if whole else _CELL_ROWS
+
+    def html(self) -> Markup:
+        subject = self.subject
+        scopes = "The share of each scope's compute that each axis splits. The rest is repeated."
+        model = _section(
+            "The model", tag("p", scopes), scope_tree(subject, self.palette, self.whole)
+        )
+        memory = _section("Memory", pictures.memory_timeline(subject))
+        report = tag(
+            "div.autopar.tex2jax_ignore.mathjax_ignore",  # or notebooks typeset a name with $ in it
+            self._header(),
+            self._fallbacks(),
+            tag("div.sides", model, tag("div", memory, self._devices())),
+            self._collectives(),
+            self._losses(),
+            self._arguments(),
+        )
+        return render([tag("style", _asset("page.css")), report, tag("script", _asset("page.js"))])
+
+    def _header(self) -> Markup:
+        figures, kernels = self.subject.figures, screen.kernels(self.subject)
+        step, overlapped, compute, communication = (
+            format_seconds(figures[f"{part}_seconds"])
+            for part in ("step", "overlapped", "compute", "communication")
+        )
+        time = f"compute {compute} + communication {communication}; {overlapped} with full overlap"
+        cards = [
+            ("Step time", step, time),
+            ("MFU", f"{figures['mfu']:.0%}", f"Kernels: {kernels}" if kernels else ""),
+            (
+                "Peak memory",
+                screen.peak(self.subject),
+                self._parts(figures["memory_by_kind"]),
+            ),
+            ("Sent", format_bytes(figures["wire_bytes"]), self._parts(figures["bytes_by_axis"])),
+        ]
+        return tag(
+            "header",
+            tag("h2", screen.title(self.subject)),
+            tag("p", f"Figures are forecasts, for one device and one step. {screen.LEGEND}"),
+            tag(
+                "div.cards",
+                (
+                    tag("div", tag("small", f"{name} "), tag("strong", value), tag("p", note))
+                    for name, value, note in cards
+                ),
+            ),
+        )
+
+    def _parts(self, parts: Mapping[str, int]) -> Content:
+        def coloured(name: str) -> Content:
+            axes, known = name.split("+"), self.subject.schedule.mesh.axes
+            return [self.palette.chip(axis) for axis in axes] if axes[0] in known else name
+
+        return [
+            [", " if index else "", coloured(name), f" {format_bytes(size)}"]
+            for index, (name, size) in enumerate(parts.items())
+        ]
+
+    def _fallbacks(self) -> Content:
+        rows = digest.fallbacks(self.subject.fallbacks)
+        lines = (
+            tag(
+                "p.loss",
+                f"{row} has no rule, so every device runs all of it",
+                f" ({count}x)" * (count > 1),
+            )
+            for row, count in rows[: self.most]
+        )
+        advice = tag("p", ADVICE["missing rule"])
+        return _section("Fallbacks", lines, self._left_out(rows), advice) if rows else ""
+
+    def _devices(self) -> Content:
+        subject = self.subject
+        rows = digest.arrays(
+            subject, [*digest.named_arguments(subject), *digest.named_results(subject)]
+        )
+        rows = rows[: min(self.most, _MOST_MAPS)]
+        options = (tag("option", listed(row.names)) for row in rows)
+        maps = (
+            tag(
+                "figure",
+                tag("p.chosen", listed(row.names)),
+                pictures.device_map(subject, self.palette, row.value, row.layout),
+                hidden=index > 0,
+            )
+            for index, row in enumerate(rows)
+        )
+        choice = tag("select", options, hidden=True, aria_label="Array")
+        return _section("An array over the devices", tag("div.maps", choice, maps)) if rows else ""
+
+    def _collectives(self) -> Markup:
+        found, code = digest.collectives(self.subject.collectives), self.palette.code
+        rows = [
+            tag(
+                "tr",
+                figure(format_seconds(row.seconds), row.seconds),
+                figure(format_bytes(row.bytes), row.bytes),
+                figure(str(row.times), row.times),
+                tag("td.word", row.kind),
+                tag("td.word", ([self.palette.chip(axis), " "] for axis in row.axes)),
+                tag("td", code(row.value)),
+                tag("td", screen.blame(row)),
+            )
+            for row in found[: self.most]
+        ]
+        headings = ("time", "sent", "count", "kind", "axes", "value", "source and reason")
+        listing = [tag("div.scroll", table(headings, rows, figures=3)), self._left_out(found)]
+        return _section("Collectives", listing if rows else tag("p", "None."))
+
+    def _losses(self) -> Markup:
+        found = digest.losses(self.subject.losses)
+        parts = []
+        for group in grouped(found, lambda loss: loss.cause):
+            rows = (
+                tag(
+                    "tr.forced" if digest.is_forced(loss) else "tr",
+                    figure(format_bytes(loss.bytes), loss.bytes),
+                    tag("td.word", self.palette.chip(loss.axis)),
+                    tag("td", self.palette.code(loss.value)),
+                    tag("td", screen.blame(loss)),
+                )
+                for loss in group[: self.most]
+            )
+            sent = format_bytes(sum(loss.bytes for loss in group))
+            parts.append(
+                tag(
+                    "details",
+                    tag("summary", f"{group[0].cause}: {count_of(len(group), 'kind')}, {sent}"),
+                    tag("p", group[0].advice),
+                    tag("div.scroll", table(("sent", "axis", "value", "reason"), rows, figures=1)),
+                    self._left_out(group),
+                    open=digest.is_forced(group[0]),
+                )
+            )
+        return _section("Lost splits", parts or tag("p", "None."))
+
+    def _arguments(self) -> Markup:
+        found = digest.arrays(self.subject, digest.named_arguments(self.subject))
+        rows = (
+            tag(
+                "tr",
+                figure(format_bytes(row.bytes), row.bytes),
+                figure(str(len(row.names)), len(row.names)),
+                tag("td", self.palette.code(f"{row.value} {row.layout}")),
+                tag("td", listed(row.names)),
+            )
+            for row in found[: self.most]
+        )
+        listing = table(("held", "count", "layout", "name"), rows, figures=2)
+        return _section("Arguments", tag("div.scroll", listing), self._left_out(found))
+
+    def _left_out(self, rows: Sized) -> Content:
+        where = "" if self.whole else " plan.html() has longer tables."
+        extra = len(rows) - self.most
+        return tag("p", f"{extra} more rows are left out.{where}") if extra > 0 else ""
+
+
+def _section(title: str, *content: Content) -> Markup:
+    return tag("section", tag("h3", title), content)

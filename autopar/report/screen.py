@@ -1,0 +1,149 @@
+"""A plan on one screen, however large its program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from autopar.planning.diagnosis import ADVICE
+from autopar.planning.findings import Collective, Loss
+from autopar.program.source import short
+from autopar.report import digest
+from autopar.report.digest import Subject
+from autopar.report.names import count_of, grouped, listed
+from autopar.report.text import columns, wrapped
+from autopar.sizes import format_bytes, format_seconds
+
+_ARGUMENTS, _COLLECTIVES, _LOSSES, _FALLBACKS = 8, 5, 3, 2  # rows of each
+_HEIGHT = 45
+
+LEGEND = "[a, _, b+c] gives each dimension's mesh axes, _ is whole, and sum(a) is a partial sum."
+
+
+def screen(subject: Subject) -> str:
+    """Where long names make lines wrap, it shows fewer rows."""
+    for fewer in range(_COLLECTIVES):
+        sections = (
+            _figures(subject),
+            arguments(subject, _ARGUMENTS - fewer),
+            collectives(subject, _COLLECTIVES - fewer),
+            _losses(subject, max(_LOSSES - fewer // 2, 1)),
+            _fallbacks(subject),
+            [f"Layouts: {LEGEND}", "More: explain(scope=), explain(why=), explain(axis=, to=)."],
+        )
+        text = "\n\n".join("\n".join(wrapped(lines)) for lines in sections if lines)
+        if text.count("\n") < _HEIGHT:
+            break
+    return text
+
+
+def title(subject: Subject) -> str:
+    figures, mesh = subject.figures, subject.schedule.mesh
+    return f"Plan for {mesh.devices} x {figures['hardware']} ({mesh}), by {figures['strategy']}"
+
+
+def kernels(subject: Subject) -> str:
+    names = ((path.rpartition("/")[2], name) for path, name in subject.figures["kernels"].items())
+    by_kernel = grouped(dict.fromkeys(names), lambda pair: pair[1])
+    return "; ".join(f"{g[0][1]} for {', '.join(op for op, _ in g)}" for g in by_kernel)
+
+
+def blame(finding: Collective | Loss) -> str:
+    """The reason, and the source line unless the reason has it."""
+    source = short(finding.source)
+    return finding.reason if source in finding.reason else f"{source}: {finding.reason}"
+
+
+def _breakdown(total: str, parts: Mapping[str, int]) -> str:
+    each = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
+    return f"{total}: {each}" if each else total
+
+
+def _figures(subject: Subject) -> list[str]:
+    figures = subject.figures
+    step, overlapped, compute, communication = (
+        format_seconds(figures[f"{part}_seconds"])
+        for part in ("step", "overlapped", "compute", "communication")
+    )
+    time = (
+        f"{step} with no overlap (compute {compute}, communication {communication}), "
+        f"{overlapped} with full overlap; MFU {figures['mfu']:.0%}"
+    )
+    sent = _breakdown(format_bytes(figures["wire_bytes"]), figures["bytes_by_axis"])
+    return [
+        f"{title(subject)}. Figures are forecasts, for one device and one step.",
+        f"Time     {time}",
+        memory(subject),
+        f"Sent     {sent}",
+        *([f"Kernels  {kernels(subject)}"] if figures["kernels"] else []),
+    ]
+
+
+def peak(subject: Subject) -> str:
+    held, limit = subject.figures["peak_bytes"], subject.figures["memory_limit"]
+    return format_bytes(held) + (f" of {format_bytes(limit)}" if limit else "")
+
+
+def memory(subject: Subject) -> str:
+    by_kind = subject.figures["memory_by_kind"]
+    return _breakdown(f"Memory   {peak(subject)} at the peak", by_kind)
+
+
+def _heading(name: str, shown: int, rows: Sequence[object], order: str) -> str:
+    return f"{name} ({order} {shown} of {len(rows)} kinds)" if len(rows) > shown else name
+
+
+def arguments(subject: Subject, most: int = _ARGUMENTS) -> list[str]:
+    rows = digest.arrays(subject, digest.named_arguments(subject))
+    cells = (
+        (format_bytes(row.bytes), f"{len(row.names)}x", f"{row.value}", f"{row.layout}", names)
+        for row in rows[:most]
+        for names in [listed(row.names)]
+    )
+    heading = _heading("Arguments", most, rows, "the largest")
+    return [heading, *columns(cells, right=2)] if rows else []
+
+
+def collectives(subject: Subject, most: int = _COLLECTIVES, name: str = "Collectives") -> list[str]:
+    rows = digest.collectives(subject.collectives)
+    if not rows:
+        return [f"{name}: none"]
+    cells = (
+        (format_seconds(c.seconds), format_bytes(c.bytes), f"{c.times}x", f"{what} {c.value}")
+        for c in rows[:most]
+        for what in [f"{c.kind}({'+'.join(c.axes)})"]
+    )
+    lines = [_heading(name, most, rows, "the dearest")]
+    for line, row in zip(columns(cells, right=3), rows, strict=False):
+        lines += [line, f"      {blame(row)}"]
+    return lines
+
+
+def _losses(subject: Subject, most: int) -> list[str]:
+    rows = digest.losses(subject.losses)
+    if not rows:
+        return ["Lost splits: none"]
+    by_cause = grouped(rows, lambda loss: loss.cause)
+    counts = ", ".join(f"{group[0].cause} {len(group)}" for group in by_cause)
+    return [f"Lost splits, by cause: {counts}", *loss_lines(rows[:most])]
+
+
+def loss_lines(rows: Sequence[Loss]) -> list[str]:
+    lines = []
+    for group in grouped(rows, lambda loss: loss.cause):
+        for loss in group:
+            lines += [
+                f"  {loss.axis!r} is lost, sending {format_bytes(loss.bytes)}: {loss.value}",
+                f"      {blame(loss)}",
+            ]
+        lines.append(f"      > {group[0].advice}")
+    return lines
+
+
+def _fallbacks(subject: Subject) -> list[str]:
+    rows = digest.fallbacks(subject.fallbacks)
+    if not rows:
+        return []
+    named = [f"{row}{f' ({count}x)' if count > 1 else ''}" for row, count in rows[:_FALLBACKS]]
+    more = f", and {len(rows) - _FALLBACKS} more" if len(rows) > _FALLBACKS else ""
+    heading = f"Fallbacks ({count_of(len(subject.fallbacks), 'op')} run whole for want of a rule)"
+    return [f"{heading}: {', '.join(named)}{more}", f"      > {ADVICE['missing rule']}"]
