@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from autopar.program.ir import Op
-from autopar.spmd.rule import builtin
+from autopar.program.ir import Op, Value
+from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.rule import Stretch, builtin
 from autopar.spmd.signature import SUM, Label, Signature, signature
 
 
@@ -41,6 +42,24 @@ def _dot(op: Op) -> Signature:
     )
 
 
+def absorb_transpose(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """JAX makes a weight's gradient as `(dy' x)'`. As `x' dy` it needs no copy to turn it."""
+    (product,) = op.operands
+    dot = product.producer
+    if dot is None or dot.name != "dot_general" or rewriter.uses[product] != 1:
+        return None
+    contracted, batch = dot.params["dimension_numbers"]
+    leading, rows_end = len(batch[0]), dot.operands[0].ndim - len(contracted[0])
+    swapped = (*range(leading), *range(rows_end, product.ndim), *range(leading, rows_end))
+    precision = dot.params["precision"]
+    symmetric = precision is None or (isinstance(precision, tuple) and len(set(precision)) == 1)
+    if tuple(op.params["permutation"]) != swapped or not symmetric:
+        return None
+    mirrored = dot.copy(dot.operands[::-1], [op.results[0].like()])
+    mirrored.params = dot.params | {"dimension_numbers": (contracted[::-1], batch[::-1])}
+    return rewriter.add(mirrored)
+
+
 def _ragged_dot(op: Op) -> Signature:
     """Groups cut the ragged dimension by data, so it stays whole, with all that indexes them."""
     numbers, (x, _, groups) = op.params["ragged_dot_dimension_numbers"], op.operands
@@ -64,6 +83,6 @@ def _ragged_dot(op: Op) -> Signature:
 
 
 RULES = {
-    "dot_general": builtin("b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot),
+    "dot_general": builtin("b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot, stretch=Stretch()),
     "ragged_dot_general": builtin("_ k, _ k n, _ -> _ n  [k: sum, linear in 0; in 1]", _ragged_dot),
 }

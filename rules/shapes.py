@@ -12,13 +12,18 @@ from jax import Array, lax
 
 from autopar import ops
 from autopar.program.ir import Op
-from autopar.spmd.rule import Rule, builtin
+from autopar.rules.contractions import absorb_transpose
+from autopar.spmd.rule import Rule, Stretch, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature, whole_signature
 from autopar.spmd.site import Site
 
 
 def _at_local(parameter: str) -> Callable[..., list[Array]]:
     return lambda site, *operands: site.bind(*operands, **{parameter: site.result_shape()})
+
+
+def _resized(parameter: str) -> Stretch:
+    return Stretch(lambda op: {parameter: op.results[0].shape})
 
 
 def broadcast_rule(targets: Callable[[Op], Sequence[int]], **behaviour: Any) -> Rule:
@@ -40,6 +45,7 @@ def broadcast_rule(targets: Callable[[Op], Sequence[int]], **behaviour: Any) -> 
         derive,
         local=_at_local("shape"),
         evaluate=evaluate,
+        stretch=_resized("shape"),
         cheap=True,
         fuses=True,
         **behaviour,
@@ -155,7 +161,7 @@ RULES = {
         evaluate=lambda op: op.params["value"],
         **_MADE,
     ),
-    "iota": builtin("-> ...", _anywhere, local=_iota_local, evaluate=_iota_constant, **_MADE),
+    "iota": builtin("-> ...", _anywhere, local=_iota_local, evaluate=_iota_constant, stretch=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]), **_MADE),
     **dict.fromkeys(("empty", "empty2"), builtin("-> ...", _anywhere, local=_empty, **_MADE)),
     "broadcast_in_dim": broadcast_rule(lambda op: op.params["broadcast_dimensions"]),
     "expand": broadcast_rule(_right_aligned, call=ops.expand),
@@ -164,17 +170,20 @@ RULES = {
         _reshape,
         local=_at_local("new_sizes"),
         evaluate=_reshaped_constant,
+        stretch=_resized("new_sizes"),
         fuses=True,
     ),
-    "squeeze": builtin("a _ b -> a b  [linear]", _squeeze, evaluate=_reshaped_constant, fuses=True),
+    "squeeze": builtin("a _ b -> a b  [linear]", _squeeze, evaluate=_reshaped_constant, stretch=Stretch(), fuses=True),
     "transpose": builtin(
         "a b -> b a  [linear]",
         _transpose,
+        rewrite=absorb_transpose,
         evaluate=lambda op, x: x.transpose(op.params["permutation"]),
+        stretch=Stretch(),
         fuses=True,
     ),
-    "stack": builtin("a b, a b -> a _ b  [linear]", _stack, fuses=True),
-    "unstack": builtin("a _ b -> a b, a b  [linear]", _unstack, fuses=True),
+    "stack": builtin("a b, a b -> a _ b  [linear]", _stack, stretch=Stretch(), fuses=True),
+    "unstack": builtin("a _ b -> a b, a b  [linear]", _unstack, stretch=Stretch(), fuses=True),
     "tile": builtin("a b -> a (copy b)  [linear]", _tile, local=_tile_local, fuses=True),
     "bitcast_convert_type": builtin("... -> ... _", common_leading_dims, fuses=True),
 }

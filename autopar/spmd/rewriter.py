@@ -1,58 +1,93 @@
-"""What a rule is given to replace its op with an equal form that splits better."""
+"""What a rule is given to replace ops with an equal form that splits better."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from autopar.layouts.mesh import MeshShape
 from autopar.program.builder import Builder
-from autopar.program.ir import Op, Value
+from autopar.program.ir import Op, Origin, Value
+from autopar.spmd.signature import Signature
+
+if TYPE_CHECKING:
+    from autopar.spmd.rule import Behaviour, RuleTable
 
 _LARGEST_CONSTANT = 2**22  # elements
 
 
 class Rewriter(Builder):
-    def __init__(
-        self,
-        mesh: MeshShape,
-        evaluator: Callable[[Op], Callable[..., Any] | None],
-        constants: dict[Value, np.ndarray | None],
-        has_rule: Callable[[str], bool],
-    ) -> None:
+    def __init__(self, mesh: MeshShape, rules: RuleTable, constants: Mapping[Value, Any]) -> None:
         super().__init__(mesh)
-        self._evaluator = evaluator
-        self._constants = constants
-        self.has_rule = has_rule
+        self._rules = rules
+        self._constants: dict[Value, np.ndarray | None] = dict(constants)
+        self.revisit: Callable[[Op], list[Value]] | None = None  # adds an op, or its rewrite
+
+    def call(
+        self, fn: Callable[..., Any], operands: Sequence[Value], origin: Origin
+    ) -> list[Value]:
+        """The new ops may in turn be rewritten, so they must be nearer to their final form."""
+        if self.revisit is None:
+            return super().call(fn, operands, origin)
+        builder, final = Builder(self.mesh), {}
+        results = builder.call(fn, operands, origin)
+        for op in builder.ops:
+            final |= dict(zip(op.results, self.revisit(op), strict=True))
+        return [final.get(value, value) for value in results]
+
+    def behaviour(self, op: Op) -> Behaviour:
+        return self._rules.rule_for(op).behaviour
+
+    def signature(self, op: Op) -> Signature:
+        return self._rules.signature_for(op)
+
+    def may_restate(self, op: Op) -> bool:
+        """Whether an op may be folded into a splice: the user has neither pinned it, nor taken or
+        replaced its rule."""
+        rules = self._rules
+        untouched = op.name in rules and rules.rule_for(op) is rules[op.name]
+        return untouched and rules[op.name].is_builtin and "splice" in rules and not op.result_pin
+
+    def divides_better(self, size: int, other: int) -> bool:
+        """Whether the mesh can split `size` more ways than `other`."""
+        return math.gcd(size, self.mesh.devices) > math.gcd(other, self.mesh.devices)
+
+    def scalar(self, value: Value) -> Any:
+        """The number in a 0-D literal, cast or not. None for any other value."""
+        op = value.producer
+        if op is None or value.ndim or op.name not in ("literal", "convert_element_type"):
+            return None
+        number = self.scalar(op.operands[0]) if op.operands else op.params["value"]
+        return None if number is None else np.asarray(number).astype(value.dtype)
 
     def constant(self, value: Value) -> np.ndarray | None:
         """The contents of an index array, if the program alone determines them."""
-        pending = [value]
+        known, pending = self._constants, [value]
         while pending:  # not recursive: a chain of index arithmetic can be long
             top = pending[-1]
             op = top.producer
-            small = top.size <= _LARGEST_CONSTANT and getattr(top.dtype, "kind", "") in (
-                "b",
-                "i",
-                "u",
-            )
-            evaluate = self._evaluator(op) if op and small else None
-            if top in self._constants:
+            evaluate = self.behaviour(op).evaluate if op and _is_small_index(top) else None
+            if top in known:
                 pending.pop()
             elif op is None or evaluate is None:
-                self._constants[top] = None
-            elif unread := [v for v in op.operands if v not in self._constants]:
+                known[top] = None
+            elif unread := [x for x in op.operands if x not in known]:
                 pending += unread
+            elif any(known[x] is None for x in op.operands):
+                known[top] = None
             else:
-                operands = [self._constants[v] for v in op.operands]
-                known = all(operand is not None for operand in operands)
-                self._constants[top] = (
-                    np.broadcast_to(
-                        np.asarray(evaluate(op, *operands)).astype(top.dtype), top.shape
-                    )
-                    if known
-                    else None
-                )
-        return self._constants[value]
+                with np.errstate(all="ignore"):  # integers wrap around, as they do in XLA
+                    result = evaluate(op, *(known[x] for x in op.operands))
+                known[top] = None if result is None else _as_type_of(top, result)
+        return known[value]
+
+
+def _is_small_index(value: Value) -> bool:
+    return value.size <= _LARGEST_CONSTANT and getattr(value.dtype, "kind", "") in ("b", "i", "u")
+
+
+def _as_type_of(value: Value, contents: Any) -> np.ndarray:
+    return np.broadcast_to(np.asarray(contents).astype(value.dtype), value.shape)

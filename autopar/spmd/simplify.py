@@ -2,63 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
-
-import numpy as np
 
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Op, Program, Value
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.rule import Behaviour, RuleTable
-
-RuleOf = Callable[[Op], Behaviour]
+from autopar.spmd.rule import RuleTable
 
 
 def simplify(
     program: Program, rules: RuleTable, mesh: MeshShape, constants: Mapping[Value, Any]
 ) -> None:
     """`constants` are the inputs whose contents are known: NumPy arrays that were closed over."""
-
-    def behaviour(op: Op) -> Behaviour:
-        return rules.rule_for(op).behaviour
-
-    known: dict[Value, np.ndarray | None] = dict(constants)
+    rewriter = Rewriter(mesh, rules, constants)
+    passes = [run for rule in rules.values() for run in rule.behaviour.passes]
     for block in list(program.blocks()):
-        rewriter = Rewriter(mesh, lambda op: behaviour(op).evaluate, known, rules.__contains__)
-        _rewrite_and_merge(block, behaviour, rewriter)
-        _copy_cheap_ops(block, behaviour)
+        _rewrite_and_merge(block, rewriter)
+        _copy_cheap_ops(block, rewriter)
         _drop_dead_ops(block)
+        for run in passes:
+            run(block, rewriter)
+            _drop_dead_ops(block)
 
 
-def _rewrite_and_merge(block: Program, behaviour: RuleOf, rewriter: Rewriter) -> None:
+def _rewrite_and_merge(block: Program, rewriter: Rewriter) -> None:
     """XLA merges repeated work, collectives included, so the forecast must do so first."""
     replaced: dict[Value, Value] = {}
-    seen: dict[Hashable, Op] = {}
-    for op in block.ops:
+    seen: dict[Hashable, list[Value]] = {}
+
+    def restate(op: Op) -> list[Value]:
+        behaviour, key = rewriter.behaviour(op), (op.kind(), *op.operands)
+        if op.has_effects or op.regions or behaviour.ports:
+            return rewriter.add(op)
+        if key not in seen:
+            rewrite = None if op.result_pin else behaviour.rewrite
+            results = rewrite(op, rewriter) if rewrite else None
+            seen[key] = rewriter.add(op) if results is None else list(results)
+        return seen[key]
+
+    def visit(op: Op) -> list[Value]:
         op.operands = [replaced.get(value, value) for value in op.operands]
-        if not (op.has_effects or op.regions or behaviour(op).ports):
-            first = seen.setdefault((op.kind(), *op.operands), op)
-            if first is not op:
-                earlier = (replaced.get(value, value) for value in first.results)
-                replaced.update(zip(op.results, earlier, strict=True))
-                continue
-        rewrite = behaviour(op).rewrite
-        results = rewrite(op, rewriter) if rewrite and not op.result_pin else None
-        if results is None:
-            rewriter.add(op)
-        else:
+        results = restate(op)
+        if results is not op.results:
             replaced.update(zip(op.results, results, strict=True))
-    block.ops = rewriter.ops
+        return results
+
+    rewriter.ops, rewriter.revisit = [], visit
+    for op in block.ops:
+        visit(op)
+    block.ops, rewriter.revisit = rewriter.ops, None
     block.outputs = [replaced.get(value, value) for value in block.outputs]
 
 
-def _copy_cheap_ops(block: Program, behaviour: RuleOf) -> None:
+def _copy_cheap_ops(block: Program, rewriter: Rewriter) -> None:
     """Gives each consumer its own constant, iota or broadcast, made just before it."""
     ops: list[Op] = []
 
     def is_cheap(op: Op) -> bool:
-        return behaviour(op).cheap and bool(op.results[0].shape) and not op.result_pin
+        return rewriter.behaviour(op).cheap and op.results[0].ndim > 0 and not op.result_pin
 
     def own_copy(value: Value) -> Value:
         op = value.producer
