@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from autopar.exchange.reshard import estimate, reshard_steps
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
+from autopar.planning.folding import is_small
 from autopar.planning.graph import Graph, Node
 from autopar.planning.hardware import Machine
 from autopar.program.ir import Value
@@ -20,6 +22,7 @@ from autopar.spmd.placement import Placement, split_axes
 from autopar.spmd.site import Site
 
 _COLLECTIVE_AS_BYTES = 2**16  # in ties, one more collective weighs as much as making this much
+_SHARE_OF_A_WEIGHT = 0.25
 
 
 def local_bytes(value: Value, layout: Layout, mesh: MeshShape) -> int:
@@ -118,13 +121,22 @@ def _all_bytes(graph: Graph) -> float:
 
 
 class Traffic(Objective):
-    """Bytes sent. All ties together weigh less than a byte, as long as floats can resolve that."""
+    """Bytes sent. All ties together weigh less than a byte, as long as floats can resolve that.
+
+    A large graph can nearly always save a few bytes by dozens of extra collectives, at a loss of
+    time. So there each collective also counts as a fraction of a typical weight.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, max(0.25 / _all_bytes(graph), 1e-8))
+        self._per_collective = self.tie * _COLLECTIVE_AS_BYTES
+        heavy = [node.op for node in graph.nodes if node.signature.flops]
+        if heavy and not is_small(graph):
+            smallest = (min(x.nbytes for x in (*op.operands, *op.results)) for op in heavy)
+            self._per_collective += _SHARE_OF_A_WEIGHT * statistics.median(smallest)
 
     def _rates(self, sent: Transfer) -> tuple[float, float]:
-        return 1.0, self.tie * _COLLECTIVE_AS_BYTES
+        return 1.0, self._per_collective
 
     def _repeats(self, trips: int) -> int:
         return 1  # else gathering a whole stack of layers at once would win the tie

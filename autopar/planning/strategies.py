@@ -8,6 +8,7 @@ from collections.abc import Callable
 from autopar.errors import AutoparError
 from autopar.planning.costs import Time, Traffic
 from autopar.planning.fitting import Progress, Trial, evaluate, fit
+from autopar.planning.folding import is_small
 from autopar.planning.forecast import sent_by, totals
 from autopar.planning.graph import Graph, pin_of
 from autopar.planning.hardware import Machine
@@ -95,13 +96,17 @@ def _obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
 
 
 def _is_wasteful(schedule: Schedule, move: Move) -> bool:
-    """A sum in the middle of the work that is as large as all that it was made from."""
+    """A sum in the middle of the work, as tensor parallelism leaves, may be dearer than gathering.
+
+    In a small graph, where a reader expects the textbook plan, only if it outweighs its operands.
+    """
     graph, value = schedule.graph, move.inputs[0].value
     maker = graph.made_by[value].node
     while maker.role == "op" and not maker.signature.flops and maker.op.operands:
         maker = graph.made_by[max(maker.op.operands, key=lambda x: x.nbytes)].node
     larger = value.size >= sum(operand.size for operand in maker.op.operands)
-    return larger and bool(maker.signature.flops) and _feeds_heavy_op(graph, value)
+    suspect = bool(maker.signature.flops) and (larger or not is_small(graph))
+    return suspect and _feeds_heavy_op(graph, value)
 
 
 def _feeds_heavy_op(graph: Graph, value: Value) -> bool:
