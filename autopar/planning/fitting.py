@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from autopar.planning.graph import Graph, Node
 from autopar.planning.memory import Usage, memory_usage
@@ -19,15 +19,16 @@ _DEAR = 1e3  # the first plan's memory, in units of its cost, when memory is all
 Progress = Callable[[str], None]
 
 
-class Trial(NamedTuple):
-    answer: Answer
-    schedule: Schedule
-    usage: Usage
+class Trial:
+    """An answer written out as a schedule, whose memory can then be counted."""
 
+    def __init__(self, search: Search, answer: Answer) -> None:
+        self.answer = answer
+        self.schedule = Schedule(search.graph, search.placements(answer))
 
-def evaluate(search: Search, answer: Answer) -> Trial:
-    schedule = Schedule(search.graph, search.placements(answer))
-    return Trial(answer, schedule, memory_usage(schedule))
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return memory_usage(self.schedule)
 
 
 def fit(search: Search, limit: float, progress: Progress) -> Trial:
@@ -44,7 +45,7 @@ def fit(search: Search, limit: float, progress: Progress) -> Trial:
         for earlier in trials:
             if earlier.answer.choices == answer.choices:
                 return earlier
-        trials.append(trial := evaluate(search, answer))
+        trials.append(trial := Trial(search, answer))
         if trial.usage.peak > limit:
             scarce.update(_holders(search.graph, trial.usage))
         return trial

@@ -23,7 +23,8 @@ from autopar.solver.problem import Costs
 from autopar.spmd.placement import Choice, Placement
 
 _ALL_AXES_AT_ONCE = 3_000_000  # table entries; above this, two axes move while the others hold
-_CLOSE_ENOUGH = 1e-3  # of the cost, for a graph too large to be solved exactly
+_CLOSE_ENOUGH = 5e-3  # of the avoidable cost, for a graph too large to be solved exactly
+_PROGRESS = 1e-3  # of the cost; sweeps stop when they gain less
 _MOST_SWEEPS = 2
 
 # How many of an array (numbered through operands, then results) of a node hold scarce memory.
@@ -90,10 +91,9 @@ class Search:
             problem, weights = self._problem(domains), self._weights(domains, scarce or {})
             plain = dict(problem.costs)
             problem.costs.update({d: plain[d] + price * weight for d, weight in weights.items()})
-            floor = sum(costs.min() for costs in plain.values())  # no answer costs less
-            labels = solver.minimise(problem, 0.0 if is_small(self.graph) else _CLOSE_ENOUGH * floor)
+            labels = solver.minimise(problem, 0.0 if is_small(self.graph) else _CLOSE_ENOUGH)
             found = problem.energy(labels)
-            unimproved = unimproved + 1 if found > energy * (1 - _CLOSE_ENOUGH) else 0
+            unimproved = unimproved + 1 if found > energy * (1 - _PROGRESS) else 0
             if found < energy:
                 problem.costs.update(plain)
                 best, energy = self._answer(domains, labels, problem), found

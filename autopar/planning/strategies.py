@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Callable
 
 from autopar.errors import AutoparError
 from autopar.planning.costs import Time, Traffic
-from autopar.planning.fitting import Progress, Trial, evaluate, fit
+from autopar.planning.fitting import Progress, Trial, fit
 from autopar.planning.folding import is_small
 from autopar.planning.forecast import sent_by, totals
 from autopar.planning.graph import Graph, pin_of
@@ -17,7 +18,7 @@ from autopar.planning.memory import Usage
 from autopar.planning.menu import Menu
 from autopar.planning.roles import any_roles, propagated_roles
 from autopar.planning.schedule import Move, Schedule
-from autopar.planning.search import Search
+from autopar.planning.search import Answer, Search
 from autopar.program.ir import Value
 from autopar.program.source import short
 from autopar.sizes import format_bytes
@@ -36,11 +37,11 @@ def propagate(graph: Graph, machine: Machine, limit: float, progress: Progress) 
     progress("carrying the pins through the program")
     menu = Menu(graph, Traffic(graph))
     search = Search(graph, propagated_roles(graph), menu)
-    trial = evaluate(search, search.solve())
+    trial = Trial(search, search.solve())
     if roaming := _obstructed_axes(trial.schedule):
         search = Search(graph, propagated_roles(graph, roaming), menu)
         if (answer := search.solve()).cost <= trial.answer.cost - 1:
-            trial = evaluate(search, answer)
+            trial = Trial(search, answer)
     return _within(trial, limit, progress, lambda g: Search(g, propagated_roles(g, roaming), menu))
 
 
@@ -53,7 +54,7 @@ def auto(graph: Graph, machine: Machine, limit: float, progress: Progress) -> Tr
 
     progress("finding the quickest plan")
     search = searching(graph)
-    trials = [_within(evaluate(search, search.solve()), limit, progress, searching)]
+    trials = [_within(Trial(search, search.solve()), limit, progress, searching)]
     if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
         trials.append(propagate(graph, machine, limit, progress))
     return min(
@@ -66,10 +67,17 @@ STRATEGIES = {"auto": auto, "propagate": propagate}
 
 def choose(
     strategy: str, graph: Graph, machine: Machine, limit: float, progress: Progress
-) -> Trial:
-    trial = STRATEGIES[strategy](graph, machine, limit, progress)
-    check_fits(trial.usage, limit, strategy)
-    return trial
+) -> tuple[Answer, Schedule, Usage]:
+    # A search makes many small objects and few cycles, so collecting garbage only slows it.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        trial = STRATEGIES[strategy](graph, machine, limit, progress)
+        check_fits(trial.usage, limit, strategy)
+    finally:
+        if collecting:
+            gc.enable()
+    return trial.answer, trial.schedule, trial.usage
 
 
 def _within(

@@ -69,6 +69,6 @@ def relax(problem: Problem, tolerance: float) -> Relaxation:
         if (found := problem.energy(labels)) < energy:
             best, energy = labels, found
         stalled, gap = energy - bound > (1 - _STALLED) * gap, energy - bound
-        if gap <= tolerance or stalled:
+        if gap <= tolerance * energy or stalled:
             break
     return Relaxation(best, gap, beliefs)

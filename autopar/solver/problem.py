@@ -71,6 +71,7 @@ class Reduced:
             if i in core.costs and self._is_removable(i):
                 pending += core.tables[i]
                 self._remove(i)
+        core.costs = {i: costs - costs.min() for i, costs in core.costs.items()}
 
     def _is_removable(self, i: int) -> bool:
         count, near = len(self.core.costs[i]), list(self.core.tables[i].values())

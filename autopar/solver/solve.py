@@ -14,14 +14,14 @@ _SHORTLISTED = 8_000  # table entries that it gets otherwise
 
 
 def minimise(problem: Problem, tolerance: float = 0.0) -> Labels:
-    """Labels within `tolerance` of the least cost, as far as bounded work can get."""
+    """Labels of the least cost, or within that share of it, as far as bounded work can get."""
     reduced = Reduced(problem)
     core = reduced.core
     if not core.costs:
         return reduced.complete({})
     relaxation = relax(core, tolerance)
     labels = relaxation.labels
-    if relaxation.gap > tolerance + 1e-12 * abs(core.energy(labels)):
+    if relaxation.gap > (tolerance + 1e-12) * core.energy(labels):
         labels = min(labels, _close_gap(core, relaxation, exact=not tolerance), key=core.energy)
     return reduced.complete(_polish(core, labels))
 
