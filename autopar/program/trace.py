@@ -40,7 +40,7 @@ def trace(fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], mesh: A
 
     Code that names Explicit axes (`out_sharding=`, `reshard`) traces only on the mesh itself.
     """
-    twin = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    twin = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
     plain = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
     try:
         return _trace_on(twin, fn, plain)
