@@ -95,9 +95,9 @@ class Trail:
             return cause
         dims = [dim for dim, size in enumerate(value.shape) if size % ways == 0]
         later = [why_moved(self.schedule, use, dim, self.axis) for use in uses for dim in dims]
-        if cause := next((c for c in later if c.kind in ("missing rule", "pin")), None):
-            return cause
-        if cause := self._earlier_drop(maker):
+        earlier = self._earlier_drop(maker)
+        refusals = (c for c in (earlier, *later) if c and c.kind in ("missing rule", "pin"))
+        if cause := next(refusals, earlier):
             return cause
         if not dims:
             text = f"size: no dimension of {value} from {describe(maker)} splits {ways} ways"
@@ -113,13 +113,15 @@ class Trail:
         broken = self._gathered_operand(first) or next(
             (hop for hop in path if not self._is_unbroken(hop)), path[-1]
         )
-        # Where the axis never starts, the op that would refuse it says more than any other.
-        for node in (first, *(hop.use.node for hop in path)):
-            if cause := blocker(node, self.axis):
-                return cause
         made, user = self.schedule.made(broken.value), broken.use.node
-        if (dim := made.dim_of(self.axis)) is not None:
-            return why_moved(self.schedule, broken.use, dim, self.axis)
+        dim = made.dim_of(self.axis)
+        dropped = None if dim is None else why_moved(self.schedule, broken.use, dim, self.axis)
+        if dropped and dropped.kind != "cost":
+            return dropped
+        # An op further on that would refuse the axis is why it is dropped early, or never starts.
+        blockers = (blocker(node, self.axis) for node in (first, *(hop.use.node for hop in path)))
+        if cause := next(filter(None, blockers), dropped):
+            return cause
         if self.axis in made.partial:
             text = f"conflict: {describe(user)} is not split, as {self.axis!r} holds a partial sum"
             return Cause("conflict", user, text)

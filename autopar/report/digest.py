@@ -131,8 +131,8 @@ def ops(schedule: Schedule, nodes: Iterable[Node]) -> list[Ops]:
 def _likeness(finding: Finding) -> tuple[str, ...]:
     """Types and layouts must be equal. Names may differ in their numbers."""
     moved = finding.value.partition(" of ")[0].partition(" from ")[0]
-    texts = (finding.scope, finding.value, finding.reason)
-    return (finding.op, finding.source, moved, *map(skeleton, texts))
+    text = "\n".join([finding.scope, finding.value, finding.reason])
+    return finding.op, finding.source, moved, skeleton(text)
 
 
 def _merged(group: Sequence[Finding]) -> Finding:

@@ -85,13 +85,14 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     if not callable(fn) or hasattr(fn, "plan"):
         raise AutoparError(f"audit takes a plain or a jitted function, not a {type(fn).__name__}.")
     traced = (fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)).trace(*args, **kwargs)
-    lowered = traced.lower()
     try:
+        lowered = traced.lower()
         compiled = lowered.compile()
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
+        if "AbstractMesh" not in str(error) and "device_assignment" not in str(error):
+            raise
         raise AutoparError(
-            f"XLA cannot compile the function ({error}). An audit needs a Mesh of real or fake "
-            "devices, not an AbstractMesh."
+            "An audit compiles, so it needs a Mesh of real or fake devices, not an AbstractMesh."
         ) from error
     mesh = _mesh_of((compiled.input_shardings, compiled.output_shardings))
     in_specs, kwarg_specs = _specs(compiled.input_shardings, mesh)
@@ -113,7 +114,7 @@ def _replay(traced: jax.stages.Traced) -> Callable[..., Any]:
 
     def replay(*args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree.leaves((args, kwargs))
-        return tree.unflatten(jax.core.eval_jaxpr(jaxpr, constants, *leaves))
+        return jax.tree.unflatten(tree, jax.core.eval_jaxpr(jaxpr, constants, *leaves))
 
     return replay
 

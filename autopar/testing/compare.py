@@ -23,7 +23,7 @@ def difference(got: Any, want: Any, rtol: float | None = None, atol: float | Non
         got, want = jax.random.key_data(got), jax.random.key_data(want)
     expected = np.asarray(want)
     if jnp.issubdtype(want.dtype, jnp.inexact):
-        eps = float(jnp.finfo(want.dtype).eps)
+        eps = float(jnp.finfo(want.dtype).eps)  # type: ignore[no-untyped-call]
         expected = expected.astype(np.result_type(np.float64, expected.dtype.kind == "c" and 1j))
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
         rtol = max(1e-4, 4 * eps) if rtol is None else rtol

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.extend.core import ClosedJaxpr, Jaxpr, primitives
+from jax.sharding import AxisType
 
+from autopar import compat
 from autopar.calling.function import Parallelized
 from autopar.errors import AutoparError
+from autopar.layouts.mesh import AnyMesh
 from autopar.testing.compare import difference
 
 
@@ -43,8 +47,9 @@ def assert_same_result(
         args, kwargs = static.merge(args, kwargs)
         return (reference or step._request.fn)(*args, **kwargs)
 
-    want = _on_one_device(plain, dynamic, step._request.mesh.axis_names)
-    if (ours := jax.tree.structure(got)) != (theirs := jax.tree.structure(want)):
+    want = _on_one_device(plain, dynamic, step._request.mesh)
+    ours: Any = jax.tree.structure(got)
+    if ours != (theirs := jax.tree.structure(want)):
         raise AssertionError(f"The result is {ours}, but on one device {theirs}.")
     pairs = zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True)
     faults = [
@@ -61,18 +66,41 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, jax.Array) else leaf
 
 
-def _on_one_device(fn: Callable[..., Any], args: tuple[Any, ...], axes: tuple[str, ...]) -> Any:
-    """On a mesh whose axes all have size 1, a constraint by PartitionSpec does nothing."""
-    device = jax.local_devices()[0]
-    with jax.set_mesh(Mesh(np.full((1,) * len(axes), device), axes)):
-        placed = jax.device_put(args, SingleDeviceSharding(device))
-        try:
-            return jax.jit(fn)(*placed)
-        except ValueError as error:
-            if "mesh" not in str(error).lower() and "devices" not in str(error):
-                raise
-            raise AutoparError(
-                "The function names a mesh of several devices, in a NamedSharding or a shard_map, "
-                "so it cannot run on one. Write constraints as bare PartitionSpecs, or give a "
-                f"version for one device as reference=. JAX says: {error}"
-            ) from error
+def _on_one_device(fn: Callable[..., Any], args: tuple[Any, ...], mesh: AnyMesh) -> Any:
+    """Traced with the mesh's axes in scope, so that constraints are valid, and run without them."""
+    leaves, tree = jax.tree.flatten(args)
+    with jax.set_mesh(None):
+        leaves = jax.device_put(leaves, jax.local_devices()[0])
+    auto = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    try:
+        with jax.sharding.use_abstract_mesh(auto):
+            closed, types = jax.make_jaxpr(fn, return_shape=True)(*jax.tree.unflatten(tree, leaves))
+        jaxpr, constants = compat.open_jaxpr(_unconstrained(closed))
+        with jax.set_mesh(None):
+            constants = jax.device_put(constants, jax.local_devices()[0])
+            results = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))(constants, *leaves)
+    except ValueError as error:
+        if not re.search("mesh|devices", str(error), re.IGNORECASE):
+            raise
+        raise AutoparError(
+            "The function needs several devices, as shard_map and out_sharding do. Give a version "
+            f"for one device as reference=. JAX says: {error}"
+        ) from error
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def _unconstrained(item: Any) -> Any:
+    """A jaxpr, or a parameter of an equation, with a plain copy for each sharding constraint."""
+    if type(item) is tuple:
+        return tuple(map(_unconstrained, item))
+    if not isinstance(item, Jaxpr | ClosedJaxpr):
+        return item
+    if (inner := compat.open_jaxpr(item)[0]) is not item:
+        return item.replace(jaxpr=_unconstrained(inner))
+    eqns = [
+        eqn.replace(primitive=primitives.copy_p, params={})
+        if eqn.primitive.name == "sharding_constraint"
+        else eqn.replace(params={key: _unconstrained(x) for key, x in eqn.params.items()})
+        for eqn in item.eqns
+    ]
+    return item.replace(eqns=eqns)

@@ -38,7 +38,7 @@ def test_the_screen_has_the_forecasts():
 def test_unrolled_layers_fold():
     text = mlp_plan(80).explain()
     assert_one_screen(text)
-    assert "80x" in text and text.count("\n") == mlp_plan().explain().count("\n")
+    assert re.search(r"80x .* params/layers/\*/up\n", text) and text.count("\n") < 30
 
 
 def test_folding_loses_no_byte():

@@ -92,7 +92,8 @@ VISITOR = """<script>
 const [first, second] = document.querySelectorAll(".autopar");
 const table = second.querySelector(".scroll table");
 const sent = () => [...table.tBodies[0].rows].map((row) => Number(row.cells[1].dataset.value));
-const shown = (report) => [...report.querySelectorAll(".maps figure")].map((f) => f.checkVisibility());
+const shown = (report) =>
+  [...report.querySelectorAll(".maps figure")].map((f) => f.checkVisibility());
 const seen = {buttons: table.querySelectorAll("button").length};
 for (const click of ["once", "twice"]) {
   table.querySelectorAll("button")[1].click();

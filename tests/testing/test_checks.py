@@ -55,12 +55,23 @@ def test_a_function_that_names_its_mesh_needs_a_reference():
         assert_same_result(total, floats(8))
 
 
-def test_a_constraint_that_names_its_mesh():
-    mesh = make_mesh(data=2)
-    step = ap.parallelize(
-        lambda x: lax.with_sharding_constraint(x, NamedSharding(mesh, P("data"))).sum(), mesh
-    )
-    assert_same_result(step, floats(8))
+def test_the_reference_runs_on_one_device_whatever_the_constraints():
+    mesh, devices = make_mesh(data=2), []
+    table = jax.device_put(floats(8, seed=1), NamedSharding(mesh, P("data")))
+
+    @jax.checkpoint
+    def layer(x, _):
+        return lax.with_sharding_constraint(jnp.sin(x) * table, table.sharding), None
+
+    def watched(x):
+        y = lax.scan(layer, x, length=2)[0]
+        jax.debug.inspect_array_sharding(y, callback=lambda s: devices.append(len(s.device_set)))
+        return y
+
+    step = ap.parallelize(lambda x: lax.scan(layer, x, length=2)[0], mesh)
+    with jax.set_mesh(mesh):
+        assert_same_result(step, floats(8), reference=watched)
+    assert devices == [1]
 
 
 def test_a_budget_is_exact_and_shows_where_it_went():
@@ -127,8 +138,8 @@ fallbacks
 
 
 @functools.cache
-def product(out=P("data")):
-    specs = {"in_specs": (P("data", "model"), P("model")), "out_specs": out}
+def product(*out):
+    specs = {"in_specs": (P("data", "model"), P("model")), "out_specs": P("data", *out)}
     return programs.plan_of(lambda x, w: x @ w, (8, 16), (16, 4), **specs)
 
 
@@ -153,7 +164,7 @@ def test_a_snapshot_reads_the_same_however_it_was_saved(tmp_path, update, saved)
 def test_a_changed_plan_fails_with_the_lines_that_changed(tmp_path, update):
     path = update(product(), tmp_path / "plan.txt")
     with pytest.raises(AssertionError) as caught:
-        assert_snapshot(product(P("data", "model")), path)
+        assert_snapshot(product("model"), path)
     assert str(caught.value).split("\n")[1:-1] == [
         "  results",
         "-   result: float32[8,4] [data, _]",

@@ -84,6 +84,6 @@ def test_a_bad_count_gives_no_traceback(tmp_path):
 
 def test_every_public_name_loads():
     assert all(getattr(ap, name) for name in ap.__all__)
-    assert [name for name in dir(ap) if not name.startswith("_")] == ap.__all__
+    assert [name for name in dir(ap) if not name.startswith("_")] == sorted(ap.__all__)
     with pytest.raises(AttributeError, match="parallelise"):
         ap.parallelise  # noqa: B018

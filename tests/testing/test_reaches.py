@@ -14,7 +14,7 @@ from tests.report.programs import line_of, plan_of
 
 ATTENTION = "flash_attn_unpadded"
 SHAPE = (8, 16, 4, 8)  # batch, tokens, heads, dim
-WHOLE = P(None, None, None, None)
+BATCH, WHOLE = P("data"), P(None, None, None, None)
 
 
 def widen(cos):
@@ -30,7 +30,7 @@ def rotated(x, cos):
     return attend(x * widen(cos))
 
 
-def planned(fn, x=P("data"), cos=P("data"), **options):
+def planned(fn, x=BATCH, cos=BATCH, **options):
     return plan_of(fn, SHAPE, (8, 16, 1, 8), in_specs=(x, cos), **options)
 
 
