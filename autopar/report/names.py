@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 _KEY = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\d+)\]|\.(\w+)""")
 _NUMBER = re.compile(r"(\d+)")
+_SHORT = 48  # letters
 
 
 def as_path(name: str) -> str:
@@ -43,9 +44,10 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first of some names, with the layers folded, and a count of the others."""
+    """Names with the layers folded: all if they are short, or else the first and a count."""
     first, *others = map(merged, grouped(names, skeleton))
-    return f"{first} and {len(others)} more" if others else first
+    every = ", ".join([first, *others])
+    return f"{first} and {len(others)} more" if others and len(every) > _SHORT else every
 
 
 def printable(text: str) -> str:

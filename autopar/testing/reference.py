@@ -66,19 +66,23 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, jax.Array) else leaf
 
 
+def _plain_type(leaf: Any) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
 def _on_one_device(fn: Callable[..., Any], args: tuple[Any, ...], mesh: AnyMesh) -> Any:
     """Traced with the mesh's axes in scope, so that constraints are valid, and run without them."""
-    leaves, tree = jax.tree.flatten(args)
-    with jax.set_mesh(None):
-        leaves = jax.device_put(leaves, jax.local_devices()[0])
+    types = jax.tree.map(_plain_type, args)
     auto = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
     try:
         with jax.sharding.use_abstract_mesh(auto):
-            closed, types = jax.make_jaxpr(fn, return_shape=True)(*jax.tree.unflatten(tree, leaves))
+            closed, results = jax.make_jaxpr(fn, return_shape=True)(*types)
         jaxpr, constants = compat.open_jaxpr(_unconstrained(closed))
         with jax.set_mesh(None):
-            constants = jax.device_put(constants, jax.local_devices()[0])
-            results = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))(constants, *leaves)
+            on_host = jax.device_get((constants, jax.tree.leaves(args)))
+            constants, leaves = jax.device_put(on_host, jax.local_devices()[0])
+            values = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))(constants, *leaves)
     except ValueError as error:
         if not re.search("mesh|devices", str(error), re.IGNORECASE):
             raise
@@ -86,7 +90,7 @@ def _on_one_device(fn: Callable[..., Any], args: tuple[Any, ...], mesh: AnyMesh)
             "The function needs several devices, as shard_map and out_sharding do. Give a version "
             f"for one device as reference=. JAX says: {error}"
         ) from error
-    return jax.tree.unflatten(jax.tree.structure(types), results)
+    return jax.tree.unflatten(jax.tree.structure(results), values)
 
 
 def _unconstrained(item: Any) -> Any:

@@ -20,7 +20,7 @@ def test_same_result_spares_donated_arguments():
         noise = lax.with_sharding_constraint(jax.random.normal(key, (8,)), P("data"))
         return {"w": getattr(jnp, mode)(state["w"]) + noise}, jax.random.split(key)
 
-    mesh = make_mesh(data=2, model=4)
+    mesh = jax.make_mesh((2, 4), ("data", "model"))  # Explicit
     state = {"w": jax.device_put(floats(8), NamedSharding(mesh, P("data")))}
     step = ap.parallelize(fn, mesh, static_argnums=1, donate_argnums=0)
     assert_same_result(step, state, "sin", key=jax.random.key(0))
