@@ -17,7 +17,7 @@ from autopar.errors import AutoparError
 from autopar.ops.primitive import Operands, Params, bind, define, like
 from autopar.program.ir import Op, Value
 from autopar.spmd.rule import FALLBACK, CarriesRule, Rule, RuleTable, builtin, signature_of
-from autopar.spmd.signature import SUM, Signature
+from autopar.spmd.signature import SUM, Dims, Signature
 
 
 def custom_op(
@@ -65,6 +65,8 @@ class _Definition(CarriesRule):
                 f"{self.name}: keyword arguments are static and must be hashable ({error}). "
                 "Pass arrays by position."
             ) from error
+        if not arrays:
+            raise AutoparError(f"{self.name} got no array. Pass arrays by position.")
         params = {"definition": self, "options": options, "batched": 0}
 
         @jax.custom_vjp
@@ -102,20 +104,13 @@ class _Definition(CarriesRule):
         return list(pull_back(list(operands[count:])))
 
     def rule_in(self, table: RuleTable, op: Op) -> Rule:
-        # A built-in rule of the same name is for another op.
-        rule = next(
-            (table[n] for n in [self.name] if n in table and not table[n].behaviour.derive),
-            self.rule,
-        )
+        rule = self.rule
+        if self.name in table and not table[self.name].is_builtin:  # that one is for another op
+            rule = table[self.name]
         if rule is None:
             return FALLBACK
-        if op.params["batched"]:
-            leading = "".join(f"vmap{level} " for level in range(op.params["batched"]))
-            sides = (
-                ", ".join(leading + p for p in side.split(","))
-                for side in rule.notation.split("->")
-            )
-            rule = dataclasses.replace(rule, notation=" -> ".join(sides))
+        if levels := op.params["batched"]:
+            rule = _under_vmap(rule, levels)
         if op.primitive is self.forward_p:
             return rule
         return builtin(f"the gradient of {rule}", functools.partial(self._mirrored, rule))
@@ -125,23 +120,49 @@ class _Definition(CarriesRule):
         primals = op.operands[: op.params["count"]]
         types = jax.eval_shape(functools.partial(self._forward, **op.params), *_plain(primals))
         results = [Value(t.shape, t.dtype) for t in types]
+        # Which device holds a maximum is not known locally, so that factor stays whole here.
+        extremes = [name for name, how in rule.reduce.items() if how != "sum"]
+        rule = dataclasses.replace(rule, whole=(*rule.whole, *extremes))
         forward = signature_of(rule, Op(self.name, primals, results, origin=op.origin))
 
-        def smooth(dims: Sequence[Any], values: Sequence[Value]) -> tuple[Any, ...]:
+        def smooth(dims: Sequence[Dims], values: Sequence[Value]) -> tuple[Dims, ...]:
             return tuple(d for d, value in zip(dims, values, strict=True) if _is_smooth(value))
 
-        # Which device holds a maximum is not known locally, so that factor stays whole here.
-        factors = tuple(
-            f._replace(size=1) if f.split.reduction in ("max", "min") else f._replace(split=SUM)
-            for f in forward.factors
-        )
         return Signature(
-            factors,
+            tuple(factor._replace(split=SUM) for factor in forward.factors),
             forward.operands + smooth(forward.results, results),
             smooth(forward.operands, primals),
             tuple(value.shape for value in (*op.operands, *op.results)),
             flops=2 * forward.flops,
         )
+
+    def backward_of(self, op: Op) -> Callable[..., Any] | None:
+        rng = np.random.default_rng(0)
+        cotangents = [rng.normal(size=y.shape).astype(y.dtype) for y in op.results if _is_smooth(y)]
+
+        def backward(*operands: Array) -> Any:
+            return self.backward_p.bind(*operands, *cotangents, count=len(operands), **op.params)
+
+        if op.primitive is not self.forward_p or not cotangents:
+            return None
+        try:
+            gradients = jax.eval_shape(backward, *_plain(op.operands))
+        except Exception:  # JAX has no one error for a kernel or a loop that lacks a derivative
+            return None
+        return backward if gradients else None
+
+
+def backward_of(op: Op) -> Callable[..., Any] | None:
+    """For a differentiable custom op: its backward op on its operands and seeded cotangents."""
+    definition = op.params.get("definition")
+    return definition.backward_of(op) if isinstance(definition, _Definition) else None
+
+
+def _under_vmap(rule: Rule, levels: int) -> Rule:
+    leading = "".join(f"vmap{level} " for level in range(levels))
+    sides = (side.split(",") for side in rule.notation.split("->"))
+    notation = " -> ".join(", ".join(leading + array for array in side) for side in sides)
+    return dataclasses.replace(rule, notation=notation)
 
 
 def _is_smooth(x: Any) -> bool:

@@ -14,6 +14,7 @@ from autopar.rules import (
     ordering,
     randomness,
     reductions,
+    reshaping,
     shapes,
     splicing,
     windows,
@@ -22,7 +23,7 @@ from autopar.spmd.rule import RuleTable
 
 FAMILIES = {
     "Elementwise": elementwise.RULES,
-    "Shapes and constants": shapes.RULES,
+    "Shapes and constants": shapes.RULES | reshaping.RULES,
     "Reductions": reductions.RULES,
     "Matrix products": contractions.RULES,
     "Convolutions and pooling": windows.RULES,

@@ -83,6 +83,8 @@ def _ragged_dot(op: Op) -> Signature:
 
 
 RULES = {
-    "dot_general": builtin("b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot, stretch=Stretch()),
+    "dot_general": builtin(
+        "b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot, stretch=Stretch()
+    ),
     "ragged_dot_general": builtin("_ k, _ k n, _ -> _ n  [k: sum, linear in 0; in 1]", _ragged_dot),
 }

@@ -16,7 +16,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.ops import cumulative
 from autopar.program.ir import Op
 from autopar.rules.ordering import along, derivative_call, pick_rule
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Rule, Stretch, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, signature
 from autopar.spmd.site import Site
 
@@ -85,6 +85,7 @@ def _scan_rule(combine: Combine, *, linear: bool = False, call: Any = None) -> R
         local=lambda site, x: _scan_local(site, x, combine),
         exchange=_scan_exchange,
         call=call,
+        stretch=Stretch(),
     )
 
 
@@ -103,7 +104,7 @@ def _extreme(matches_or_beats: Callable[[Array, Array], Array]) -> Combine:
 
 
 def _gradient_local(site: Site, g: Array, indices: Array) -> Array:
-    """Indices never decrease, so all that point before a block point at one element, the first's."""
+    """Indices never decrease, so all those that point before this block point at one element."""
     axes, axis = site.axes("n"), site.op.params["axis"]
     if not axes:
         return site.bind(g, indices)[0]

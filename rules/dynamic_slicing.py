@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op, Value
-from autopar.rules.splicing import overwrite
+from autopar.rules.rewrites.fusion import overwrite
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import builtin
-from autopar.spmd.signature import SUM, Label, Signature, is_number, signature
+from autopar.spmd.signature import SUM, Label, Signature, can_be_summed, signature
 from autopar.spmd.site import Site
 
 
@@ -30,7 +30,7 @@ def _slice(op: Op) -> Signature:
     kept = _window_dims(x, y.shape)
     return signature(
         op,
-        [range(x.ndim) if is_number(x) or x.dtype == bool else kept, *[[]] * x.ndim],
+        [range(x.ndim) if can_be_summed(x) else kept, *[[]] * x.ndim],
         [kept],
         dict.fromkeys(_cut_dims(x, y.shape), SUM),
         linear=[[0]],
@@ -76,10 +76,8 @@ def _update_local(site: Site, x: Array, update: Array, *starts: Array) -> Array:
     at = [jnp.int32(0)] * x.ndim
     mine = jnp.ones(update.shape, bool)
     for dim in _cut_dims(site.op.operands[0], window):
-        start, count = (
-            _local_start(site, dim, starts[dim], window[dim]),
-            min(window[dim], x.shape[dim]),
-        )
+        start = _local_start(site, dim, starts[dim], window[dim])
+        count = min(window[dim], x.shape[dim])  # the most rows that can land in this block
         at[dim] = jnp.clip(start, 0, x.shape[dim] - count)
         if dim in split:
             update, exists = _rows(update, dim, at[dim] - start, count)
@@ -109,7 +107,7 @@ def _static_slice(op: Op, rewriter: Rewriter) -> list[Value] | None:
 def _static_update(op: Op, rewriter: Rewriter) -> list[Value] | None:
     x, update, *starts = op.operands
     start = _known_start(op, rewriter, starts, update.shape)
-    if start is None or not rewriter.has_rule("splice"):
+    if start is None or not rewriter.may_restate(op):
         return None
     return overwrite(op, rewriter, x, update, start)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.program.ir import Op, Value
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Rule, Stretch, builtin
 from autopar.spmd.signature import Label, Signature, signature
 
 Groups = Iterable[Iterable[int]]
@@ -33,23 +33,13 @@ def elementwise(
 ) -> Rule:
     return builtin(
         notation,
-        lambda op: elementwise_signature(op, linear(op) if _keeps_precision(op) else ()),
+        lambda op: elementwise_signature(op, linear(op)),
         evaluate=evaluate and (lambda op, *operands: evaluate(*operands)),
+        stretch=Stretch(),
         pointwise=True,
         fuses=True,
         **behaviour,
     )
-
-
-def _keeps_precision(op: Op) -> bool:
-    """Partial sums can be far larger than their total, so they are never rounded or truncated."""
-    old, new = op.operands[-1].dtype, op.results[0].dtype
-    if old == new:
-        return True
-    if not (jnp.issubdtype(old, jnp.inexact) and jnp.issubdtype(new, jnp.inexact)):
-        return False
-    was, now = jnp.finfo(old), jnp.finfo(new)
-    return bool(now.nmant >= was.nmant and now.nexp >= was.nexp)
 
 
 def _all(op: Op) -> Groups:
@@ -61,25 +51,33 @@ def _numerator(op: Op) -> Groups:
 
 
 _NONLINEAR = """
-    abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil clamp clz cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
-    expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma
-    log log1p log2 log2p1 logistic lt_to max min mulhi ne nextafter not one_minus_square or
-    polygamma polynomial population_count pow random_gamma_grad reciprocal reduce_precision
-    regularized_incomplete_beta rem round rsqrt shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sinpi sqrt square tan tanh tanpi xor zeta
+    abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    cbrt ceil clamp clz cos cosh cospi digamma eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor
+    fma fmuladd igamma igamma_grad_a igammac integer_pow is_finite le_to lgamma log log1p log2
+    log2p1 logistic lt_to mulhi nextafter not one_minus_square polygamma polynomial
+    population_count pow random_gamma_grad reduce_precision regularized_incomplete_beta round rsqrt
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
+    tanpi zeta
 """
-_LINEAR = "add_any complex conj copy imag name real stage stop_gradient xla_metadata_value"
+_LINEAR = "add_any complex conj copy imag name real stage stop_gradient"
+# With these, and the linear ops below, programs work out indices: `(arange(n) + 1) % n`.
+_INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},
+    "and": operator.and_,
+    "or": operator.or_,
+    "max": np.maximum,
+    "min": np.minimum,
+    "rem": lambda a, b: np.fmod(a, b) if np.all(b) else None,
+}
 _SUM = "..., ... -> ...  [linear in 0 + 1]"
 
 RULES = {
     **dict.fromkeys(_NONLINEAR.split(), elementwise()),
     **dict.fromkeys(_LINEAR.split(), elementwise("... -> ...  [linear]", _all)),
-    # `evaluate` covers the arithmetic by which jax.numpy wraps negative indices.
     "add": elementwise(_SUM, _all, operator.add),
     "sub": elementwise(_SUM, _all, operator.sub),
     "neg": elementwise("... -> ...  [linear]", _all, operator.neg),
-    "lt": elementwise(evaluate=operator.lt),
+    **{name: elementwise(evaluate=function) for name, function in _INDEX_ARITHMETIC.items()},
     "mul": elementwise("..., ... -> ...  [linear in 0; in 1]", lambda op: [[0], [1]], operator.mul),
     "div": elementwise("..., ... -> ...  [linear in 0]", _numerator),
     "select_n": elementwise(

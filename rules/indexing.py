@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,235 +11,155 @@ from jax import Array, lax
 from jax.lax import GatherScatterMode
 
 from autopar.exchange import device
-from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Value
-from autopar.rules.splicing import overwrite
-from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.rule import Rule, builtin
-from autopar.spmd.signature import SUM, Label, Signature, Split, is_number, signature
+from autopar.layouts.mesh import Axes
+from autopar.program.ir import Op
+from autopar.rules.access import Access, slices_of, window_of
+from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
+from autopar.spmd.rule import Rewrite, Rule, Stretch, builtin
+from autopar.spmd.signature import SUM, Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
 
-
-class Access(NamedTuple):
-    """The dimension numbers of a gather or a scatter, which mirror each other field for field.
-
-    "Slices" are the gather's result or the scatter's updates.
-    """
-
-    window_dims: Shape  # of the slices
-    dropped_dims: Shape  # of the table: indexed one element at a time, and absent from a slice
-    indexed_dims: Shape  # of the table, one for each component of an index
-    table_batch_dims: Shape
-    index_batch_dims: Shape
-
-
-def _access(op: Op) -> Access:
-    return Access(*map(tuple, op.params["dimension_numbers"]))
-
-
-def _slices(op: Op) -> Value:
-    return op.operands[2] if len(op.operands) > 2 else op.results[0]
-
-
-def _windowed_dims(op: Op) -> list[int]:
-    """The table's dimensions that `window_dims` stand for."""
-    access = _access(op)
-    absent = access.dropped_dims + access.table_batch_dims
-    return [dim for dim in range(op.operands[0].ndim) if dim not in absent]
-
-
-def _window(op: Op) -> Shape:
-    sizes = (_slices(op).shape[dim] for dim in _access(op).window_dims)
-    window = dict(zip(_windowed_dims(op), sizes, strict=True))
-    return tuple(window.get(dim, 1) for dim in range(op.operands[0].ndim))
+_UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 
 def _dims(op: Op) -> tuple[list[Label], list[Label], list[Label]]:
     """For the table, the indices and the slices: `i` picks, `w` is copied whole, `t` is indexed."""
-    access, (table, indices), window = _access(op), op.operands[:2], _window(op)
+    access, (table, indices), window = Access.of(op), op.operands[:2], window_of(op)
     picks: list[Label] = [f"i{dim}" for dim in range(indices.ndim - 1)]
     batch = dict(zip(access.table_batch_dims, access.index_batch_dims, strict=True))
-    named: list[Label] = []
-    for dim, size in enumerate(table.shape):
+
+    def table_label(dim: int) -> Label:
         if dim in batch:
-            named.append(picks[batch[dim]])
-        elif window[dim] == size:
-            named.append(f"w{dim}")
-        else:
-            named.append(f"t{dim}" if window[dim] == 1 and dim in access.indexed_dims else None)
-    windows = (name if (name := named[dim]) == f"w{dim}" else None for dim in _windowed_dims(op))
+            return picks[batch[dim]]
+        if window[dim] == table.shape[dim]:
+            return f"w{dim}"
+        return f"t{dim}" if window[dim] and dim in access.indexed_dims else None
+
+    named = [table_label(dim) for dim in range(table.ndim)]
+    windows = (f"w{d}" if named[d] == f"w{d}" else None for d in access.windowed_dims(table.ndim))
     remaining = iter(picks)
     slices = [
-        next(windows if d in access.window_dims else remaining) for d in range(_slices(op).ndim)
+        next(windows if dim in access.window_dims else remaining)
+        for dim in range(slices_of(op).ndim)
     ]
     return named, [*picks, None], slices
 
 
-def _table_axes(site: Site) -> tuple[str, ...]:
-    return tuple(axis for dim in _access(site.op).indexed_dims for axis in site.axes(f"t{dim}"))
+def _table_axes(site: Site) -> Axes:
+    return tuple(axis for dim in Access.of(site.op).indexed_dims for axis in site.axes(f"t{dim}"))
 
 
-def _local_indices(site: Site, indices: Array, *, clip: bool) -> tuple[Array, Array]:
-    """Indices into this device's block, and which are within the whole table.
+def _local_access(site: Site, indices: Array, *, clip: bool) -> tuple[Access, Array, Array]:
+    """How to reach into this device's block, at which indices, and which are in the whole table.
 
-    The op's own out-of-bounds mode applies first, to the global index.
+    The op's own out-of-bounds mode applies first, to the global index. What lies in another
+    device's block is then out of bounds here.
     """
-    dims = _access(site.op).indexed_dims
-    last = np.subtract(site.op.operands[0].shape, _window(site.op))[list(dims)].astype(np.int32)
+    access, window = Access.of(site.op), window_of(site.op)
+    dims = access.indexed_dims
+    last = np.subtract(site.op.operands[0].shape, window)[list(dims)].astype(np.int32)
     if indices.dtype.itemsize >= 4:  # saturate, so that narrowing cannot wrap into range
         lowest = -1 if jnp.issubdtype(indices.dtype, jnp.signedinteger) else 0
         indices = jnp.clip(indices, lowest, np.iinfo(np.int32).max)
-    indices = indices.astype(jnp.int32)
-    if clip:
-        indices = jnp.clip(indices, 0, last)
+    indices = jnp.clip(indices.astype(jnp.int32), 0, last) if clip else indices.astype(jnp.int32)
     valid = ((indices >= 0) & (indices <= last)).all(-1)
     offsets = [site.operand_offset(dim) if site.axes(f"t{dim}") else 0 for dim in dims]
-    return indices - jnp.stack([jnp.int32(offset) for offset in offsets]), valid
+    indices -= jnp.stack([jnp.int32(offset) for offset in offsets])
+    indices = jnp.where(valid[..., None], indices, -max(window))
+    for dim in dims:
+        if site.axes(f"t{dim}") and window[dim] > 1:
+            access, indices = _one_index_a_row(access, indices, dim, window)
+    return access, indices, valid
 
 
-_DROPPING = {
-    "mode": GatherScatterMode.FILL_OR_DROP,
-    "indices_are_sorted": False,
-    "unique_indices": False,
-}
+def _one_index_a_row(
+    access: Access, indices: Array, dim: int, window: tuple[int, ...]
+) -> tuple[Access, Array]:
+    """A window can straddle two blocks, so each of its rows along `dim` gets its own index."""
+    in_slices = access.window_dims[access.windowed_dims(len(window)).index(dim)]
+    at = sum(other not in access.window_dims for other in range(in_slices))
+    steps = np.outer(np.arange(window[dim]), np.equal(access.indexed_dims, dim)).astype(np.int32)
+    steps = np.expand_dims(steps, tuple(range(1, indices.ndim - at)))
+    finer = access._replace(
+        window_dims=tuple(other for other in access.window_dims if other != in_slices),
+        dropped_dims=tuple(sorted((*access.dropped_dims, dim))),
+        index_batch_dims=tuple(other + (other >= at) for other in access.index_batch_dims),
+    )
+    return finer, jnp.expand_dims(indices, at) + steps
+
+
+def _dropping(op: Op, access: Access) -> dict[str, Any]:
+    numbers = access.as_numbers_of(op)
+    return {"dimension_numbers": numbers, "mode": GatherScatterMode.FILL_OR_DROP, **_UNORDERED}
 
 
 def _fills(op: Op) -> bool:
-    return op.params["mode"] == GatherScatterMode.FILL_OR_DROP and op.params["fill_value"] != 0
+    dropping = op.params["mode"] == GatherScatterMode.FILL_OR_DROP
+    return bool(dropping and op.params["fill_value"] != 0)
 
 
 def _gather(op: Op) -> Signature:
     table, indices, slices = _dims(op)
     indexed: list[Hashable] = [f"t{dim}" for dim in range(len(table))]
-    if not (is_number(op.operands[0]) or op.operands[0].dtype == bool):
+    if not can_be_summed(op.operands[0]):
         table = [None if name in indexed else name for name in table]
     linear = [] if _fills(op) else [[0]]
     return signature(op, [table, indices], [slices], dict.fromkeys(indexed, SUM), linear=linear)
 
 
 def _gather_local(site: Site, table: Array, indices: Array) -> list[Array]:
-    params = site.op.params
-    sizes = tuple(map(min, params["slice_sizes"], table.shape))
+    op = site.op
+    sizes = tuple(map(min, op.params["slice_sizes"], table.shape))
     if not (axes := _table_axes(site)):
         return site.bind(table, indices, slice_sizes=sizes)
-    clip = params["mode"] != GatherScatterMode.FILL_OR_DROP
-    indices, valid = _local_indices(site, indices, clip=clip)
-    (rows,) = site.bind(table, indices, slice_sizes=sizes, fill_value=0, **_DROPPING)
-    if not _fills(site.op):
+    clip = op.params["mode"] != GatherScatterMode.FILL_OR_DROP
+    access, indices, valid = _local_access(site, indices, clip=clip)
+    sizes = tuple(1 if dim in access.dropped_dims else size for dim, size in enumerate(sizes))
+    (rows,) = site.bind(table, indices, slice_sizes=sizes, fill_value=0, **_dropping(op, access))
+    if not _fills(op):
         return [rows]
-    picks = [dim for dim in range(rows.ndim) if dim not in _access(site.op).window_dims]
+    picks = [dim for dim in range(rows.ndim) if dim not in Access.of(op).window_dims]
     filled = lax.broadcast_in_dim(~valid & device.is_first(axes), rows.shape, picks)
-    return [lax.select(filled, lax.full_like(rows, params["fill_value"]), rows)]
+    return [lax.select(filled, lax.full_like(rows, op.params["fill_value"]), rows)]
 
 
-def _scatter_rule(notation: str, combine: Split | None = None, **behaviour: object) -> Rule:
+def _scatter(op: Op, combine: Split | None) -> Signature:
     """With `combine`, devices may each apply some of the updates, leaving a partial result."""
-
-    def derive(op: Op) -> Signature:
-        table, indices, updates = _dims(op)
-        shared: list[Hashable] = [f"i{d}" for d in range(len(indices) - 1) if f"i{d}" not in table]
-        additive = combine is not None and combine.reduction == "sum"
-        if combine and (additive or op.operands[0].dtype.kind != "c"):
-            splits = dict.fromkeys(shared, combine)
-        else:
-            splits = {}
-            indices, updates = ([None if n in shared else n for n in d] for d in (indices, updates))
-        linear = [[0, 2]] if additive else []
-        return signature(op, [table, indices, updates], [table], splits, linear=linear)
-
-    def local(site: Site, table: Array, indices: Array, updates: Array) -> list[Array]:
-        if not _table_axes(site):
-            return site.bind(table, indices, updates)
-        clip = site.op.params["mode"] == GatherScatterMode.CLIP
-        return site.bind(table, _local_indices(site, indices, clip=clip)[0], updates, **_DROPPING)
-
-    return builtin(notation, derive, local=local, **{"rewrite": _batch_aranges, **behaviour})
+    table, indices, updates = _dims(op)
+    shared: list[Hashable] = [f"i{d}" for d in range(len(indices) - 1) if f"i{d}" not in table]
+    additive = combine is not None and combine.reduction == "sum"
+    ordered = not jnp.issubdtype(op.operands[0].dtype, jnp.complexfloating)
+    splits = dict.fromkeys(shared, combine) if combine and (additive or ordered) else {}
+    if not splits:
+        indices, updates = ([None if n in shared else n for n in d] for d in (indices, updates))
+    linear = [[0, 2]] if additive else []
+    return signature(op, [table, indices, updates], [table], splits, linear=linear)
 
 
-def _components(indices: Value, rewriter: Rewriter) -> list[np.ndarray | None]:
-    """Each component of the indices, where it is a constant."""
-    if (whole := rewriter.constant(indices)) is not None:
-        return list(np.moveaxis(whole, -1, 0))
-    maker = indices.producer
-    if maker and maker.name == "concatenate" and maker.params["dimension"] == indices.ndim - 1:
-        return [component for part in maker.operands for component in _components(part, rewriter)]
-    return [None] * indices.shape[-1]
+def _scatter_local(site: Site, table: Array, indices: Array, updates: Array) -> list[Array]:
+    if not _table_axes(site):
+        return site.bind(table, indices, updates)
+    clip = site.op.params["mode"] == GatherScatterMode.CLIP
+    access, indices, _ = _local_access(site, indices, clip=clip)
+    return site.bind(table, indices, updates, **_dropping(site.op, access))
 
 
-def _batch_aranges(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    """`x[arange(n), i]` reads row k for example k. As a batch dimension, that can be split."""
-    access, (table, indices, *updates) = _access(op), op.operands
-    batch = dict(zip(access.table_batch_dims, access.index_batch_dims, strict=True))
-    counters = np.indices(indices.shape[:-1], sparse=True)
-    kept = []
-    for position, component in enumerate(_components(indices, rewriter)):
-        dim = access.indexed_dims[position]
-        matches = (
-            along
-            for along, counter in enumerate(counters)
-            if component is not None
-            and dim in access.dropped_dims
-            and along not in batch.values()
-            and counter.size == table.shape[dim] > 1
-            and (component == counter).all()
-        )
-        if (along := next(matches, None)) is None:
-            kept.append(position)
-        else:
-            batch[dim] = along
-    if len(kept) == indices.shape[-1]:
-        return None
-    numbers = type(op.params["dimension_numbers"])(
-        access.window_dims,
-        tuple(dim for dim in access.dropped_dims if dim not in batch),
-        tuple(access.indexed_dims[position] for position in kept),
-        tuple(sorted(batch)),
-        tuple(batch[dim] for dim in sorted(batch)),
-    )
-
-    def pick(all_components: Array) -> Array:
-        columns = [lax.slice_in_dim(all_components, i, i + 1, axis=-1) for i in kept]
-        return jnp.concatenate(columns, -1) if kept else all_components[..., :0]
-
-    fewer = rewriter.call(pick, [indices], op.origin)
-    params = op.params | {"dimension_numbers": numbers, "indices_are_sorted": False}
-    results = [op.results[0].like()]
-    return rewriter.add(
-        Op(op.name, [table, *fewer, *updates], results, params, op.origin, op.primitive)
-    )
+def _stretched_params(op: Op) -> dict[str, Any]:
+    return _UNORDERED | ({"slice_sizes": window_of(op)} if "slice_sizes" in op.params else {})
 
 
-def _known_box(op: Op, rewriter: Rewriter) -> Shape | None:
-    """Where a scatter's one window starts, if that is a constant within bounds."""
-    table, indices, updates = op.operands
-    index = (
-        rewriter.constant(indices) if indices.ndim == 1 and updates.size and table.ndim else None
-    )
-    if index is None:
-        return None
-    start = np.zeros(table.ndim, np.int64)
-    start[list(_access(op).indexed_dims)] = index
-    inside = (start >= 0).all() and (start + _window(op) <= table.shape).all()
-    return tuple(map(int, start)) if inside else None
+_STRETCH = Stretch(_stretched_params, lambda op, factor: not str(factor).startswith("t"))
 
 
-def _static_set(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
-    start = _known_box(op, rewriter) if op.params["update_jaxpr"] is None else None
-    if start is None or not rewriter.has_rule("splice"):
-        return _batch_aranges(op, rewriter)
-    (box,) = rewriter.call(lambda u: u.reshape(_window(op)), op.operands[2:], op.origin)
-    return overwrite(op, rewriter, op.operands[0], box, start)
-
-
-def _static_add(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
-    """A pad can move the updates along a split dimension; a scatter's window cannot."""
-    (table, _, updates), window = op.operands, _window(op)
-    start = _known_box(op, rewriter) if is_number(table) else None
-    if start is None or not any(1 < w < n for w, n in zip(window, table.shape, strict=True)):
-        return _batch_aranges(op, rewriter)
-    widths = [(a, n - a - w) for a, w, n in zip(start, window, table.shape, strict=True)]
-    return rewriter.call(
-        lambda x, u: x + jnp.pad(u.reshape(window), widths), [table, updates], op.origin
+def _scatter_rule(
+    notation: str, combine: Split | None = None, rewrite: Rewrite = batch_aranges
+) -> Rule:
+    return builtin(
+        notation,
+        lambda op: _scatter(op, combine),
+        local=_scatter_local,
+        rewrite=rewrite,
+        stretch=_STRETCH,
     )
 
 
@@ -252,13 +172,12 @@ RULES = {
         "b t w, b i _ -> b i w  [t: sum, linear in 0]",
         _gather,
         local=_gather_local,
-        rewrite=_batch_aranges,
+        rewrite=static_gather,
+        stretch=_STRETCH,
     ),
-    "scatter": _scatter_rule(_ORDERED, rewrite=_static_set),
+    "scatter": _scatter_rule(_ORDERED, rewrite=static_set),
     "scatter-mul": _scatter_rule(_ORDERED),
-    "scatter-add": _scatter_rule(
-        f"{_FORM}  [i: sum, linear in 0 + 2]", _ADDING, rewrite=_static_add
-    ),
+    "scatter-add": _scatter_rule(f"{_FORM}  [i: sum, linear in 0 + 2]", _ADDING, static_add),
     "scatter-sub": _scatter_rule(f"{_FORM}  [i: sum, linear in 0 + 2]", _ADDING),
     "scatter-max": _scatter_rule(f"{_FORM}  [i: max]", Split("max")),
     "scatter-min": _scatter_rule(f"{_FORM}  [i: min]", Split("min")),

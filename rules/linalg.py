@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from autopar.program.ir import Op
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import FftType
+
+from autopar.program.ir import Op, Value
+from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature
 
@@ -28,6 +35,29 @@ def _fft(op: Op) -> Signature:
     return batched(op, op.operands[0].ndim - len(op.params["fft_lengths"]), linear=[[0]])
 
 
+def _one_dimension_at_a_time(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """With too small a batch to split, the other transformed dimensions take its place in turn."""
+    (x,), kind, lengths = op.operands, op.params["fft_type"], op.params["fft_lengths"]
+    first = x.ndim - len(lengths)
+    if len(lengths) < 2 or math.prod(x.shape[:first]) % rewriter.mesh.devices == 0:
+        return None
+    inverse = kind in (FftType.IFFT, FftType.IRFFT)
+
+    def along_the_rest(x: Array) -> Array:
+        for dim in range(first, x.ndim - 1):
+            rows = jnp.swapaxes(x, dim, -1)
+            rows = lax.fft(rows, FftType.IFFT if inverse else FftType.FFT, rows.shape[-1:])
+            x = jnp.swapaxes(rows, dim, -1)
+        return x
+
+    def in_turn(x: Array) -> Array:  # a real transform is first, and its inverse last
+        if inverse:
+            return lax.fft(along_the_rest(x), kind, lengths[-1:])
+        return along_the_rest(lax.fft(x, kind, lengths[-1:]))
+
+    return rewriter.call(in_turn, [x], op.origin)
+
+
 _ON_MATRICES = """
     cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
     svd symmetric_product tridiagonal
@@ -38,5 +68,5 @@ RULES = {
     "lu_pivots_to_permutation": _over_batches(1),
     "tridiagonal_solve": _over_batches(1),
     "triangular_solve": builtin("... _ _, ... _ n -> ... _ n", _triangular_solve),
-    "fft": builtin("... _ -> ... _  [linear]", _fft),
+    "fft": builtin("... _ -> ... _  [linear]", _fft, rewrite=_one_dimension_at_a_time),
 }

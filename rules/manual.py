@@ -9,11 +9,12 @@ from typing import Any
 from jax import Array, lax
 
 from autopar.exchange.transfer import Kind, Transfer, transfer
+from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op
+from autopar.program.ir import Op, Value
 from autopar.rules.elementwise import elementwise, elementwise_signature
 from autopar.spmd.rule import Rule, builtin
-from autopar.spmd.signature import Signature, signature, whole_signature
+from autopar.spmd.signature import Label, Signature, signature, whole_signature
 from autopar.spmd.site import Site
 
 
@@ -21,14 +22,29 @@ def _identity(site: Site, *operands: Array) -> tuple[Array, ...]:
     return operands
 
 
+def _across_the_edge(whole: Value, block: Value) -> tuple[list[Label], list[Label]]:
+    """Dimensions that no manual axis splits pass through, so the other axes can stay on them."""
+    dims = range(whole.ndim)
+    return list(dims), [dim if block.shape[dim] == whole.shape[dim] else None for dim in dims]
+
+
 def _enter(op: Op) -> Signature:
-    rank = op.operands[0].ndim
-    return signature(op, [range(rank)], [[None] * rank])
+    outside, inside = _across_the_edge(op.operands[0], op.results[0])
+    return signature(op, [outside], [inside])
 
 
 def _exit(op: Op) -> Signature:
-    rank = op.operands[0].ndim
-    return signature(op, [[None] * rank], [range(rank)])
+    outside, inside = _across_the_edge(op.results[0], op.operands[0])
+    return signature(op, [inside], [outside])
+
+
+def _edge(
+    notation: str, derive: Callable[[Op], Signature], inner: Callable[[Site], Layout]
+) -> Rule:
+    def allows(site: Site) -> bool:
+        return inner(site).used_axes.isdisjoint(site.op.params["manual"])
+
+    return builtin(f"{notation}  [pinned]", derive, local=_identity, allows=allows, aliases=True)
 
 
 def _collective(
@@ -37,10 +53,8 @@ def _collective(
     def exchange(site: Site) -> list[Transfer]:
         params = site.op.params
         named = params.get("axes", params.get("axis_name"))
-        axes = tuple(
-            a for a in (named if isinstance(named, tuple) else (named,)) if a in site.mesh.axes
-        )
-        if not axes:
+        named = named if isinstance(named, tuple) else (named,)
+        if not (axes := tuple(axis for axis in named if axis in site.mesh.axes)):
             return []
         groups = params.get("axis_index_groups")
         group = MeshShape({"group": len(groups[0]) if groups else site.mesh.ways(axes)})
@@ -67,8 +81,8 @@ def _all_gather(site: Site, x: Array) -> Any:
 _AS_WRITTEN = builtin("_ -> _  [as written]", whole_signature)
 
 RULES = {
-    "shard_map_enter": builtin("... -> _  [pinned]", _enter, local=_identity, aliases=True),
-    "shard_map_exit": builtin("_ -> ...  [pinned]", _exit, local=_identity, aliases=True),
+    "shard_map_enter": _edge("s a -> _ a", _enter, lambda site: site.placement.results[0]),
+    "shard_map_exit": _edge("_ a -> s a", _exit, lambda site: site.placement.operands[0]),
     "pvary": elementwise(local=_identity),
     "axis_index": _AS_WRITTEN,
     **dict.fromkeys(("psum", "pmax", "pmin"), _collective("all-reduce", elementwise_signature)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -72,36 +71,6 @@ def _iota_constant(op: Op) -> np.ndarray:
     return np.indices(op.results[0].shape, sparse=True)[op.params["dimension"]]
 
 
-def _reshape(op: Op) -> Signature:
-    """Cuts both shapes into the longest common sequence of factors."""
-    (x,), (y,) = op.operands, op.results
-    if x.size == 0:
-        return whole_signature(op)
-    labels: tuple[list[list[Hashable]], ...] = ([[] for _ in x.shape], [[] for _ in y.shape])
-    order = op.params["dimensions"] or range(x.ndim)
-    old = [(dim, x.shape[dim]) for dim in order if x.shape[dim] > 1]
-    new = [(dim, size) for dim, size in enumerate(y.shape) if size > 1]
-    sizes: dict[Hashable, int] = {}
-    while old:
-        (i, a), (j, b) = old.pop(0), new.pop(0)
-        if (common := math.gcd(a, b)) > 1:
-            labels[0][i].append(len(sizes))
-            labels[1][j].append(len(sizes))
-            sizes[len(sizes)] = common
-        if common in (a, b):
-            old[:0] = [(i, a // common)] if a > common else []
-            new[:0] = [(j, b // common)] if b > common else []
-            continue
-        while a != b:  # elements interleave until the two shapes meet again
-            a, b = (a * old.pop(0)[1], b) if a < b else (a, b * new.pop(0)[1])
-    return signature(op, labels[:1], labels[1:], sizes=sizes, linear=[[0]])
-
-
-def _reshaped_constant(op: Op, x: np.ndarray) -> np.ndarray:
-    order = op.params.get("dimensions") if op.name == "reshape" else None
-    return (x if order is None else x.transpose(order)).reshape(op.results[0].shape)
-
-
 def _transpose(op: Op) -> Signature:
     return signature(op, [range(op.operands[0].ndim)], [op.params["permutation"]], linear=[[0]])
 
@@ -161,19 +130,24 @@ RULES = {
         evaluate=lambda op: op.params["value"],
         **_MADE,
     ),
-    "iota": builtin("-> ...", _anywhere, local=_iota_local, evaluate=_iota_constant, stretch=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]), **_MADE),
+    "iota": builtin(
+        "-> ...",
+        _anywhere,
+        local=_iota_local,
+        evaluate=_iota_constant,
+        stretch=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]),
+        **_MADE,
+    ),
     **dict.fromkeys(("empty", "empty2"), builtin("-> ...", _anywhere, local=_empty, **_MADE)),
     "broadcast_in_dim": broadcast_rule(lambda op: op.params["broadcast_dimensions"]),
     "expand": broadcast_rule(_right_aligned, call=ops.expand),
-    "reshape": builtin(
-        "(a b) c -> a (b c)  [linear]",
-        _reshape,
-        local=_at_local("new_sizes"),
-        evaluate=_reshaped_constant,
-        stretch=_resized("new_sizes"),
+    "squeeze": builtin(
+        "a _ b -> a b  [linear]",
+        _squeeze,
+        evaluate=lambda op, x: x.reshape(op.results[0].shape),
+        stretch=Stretch(),
         fuses=True,
     ),
-    "squeeze": builtin("a _ b -> a b  [linear]", _squeeze, evaluate=_reshaped_constant, stretch=Stretch(), fuses=True),
     "transpose": builtin(
         "a b -> b a  [linear]",
         _transpose,

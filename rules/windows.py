@@ -6,13 +6,17 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from autopar.exchange.delivery import deliver
-from autopar.exchange.routing import Copy, Route, Span, Tiling, plan_route, tiling
+from autopar.exchange.device import neutral
+from autopar.exchange.routing import Route, Span, Tiling, plan_route, tiling
 from autopar.exchange.transfer import Transfer
+from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op
+from autopar.rules.boxes import all_of
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
@@ -46,31 +50,34 @@ class Slide(NamedTuple):
         return Span((), count, self.advance // self.base_dilation, first), (low, high)
 
 
-Slides = Callable[[Site], Mapping[int, Slide]]  # for the split dimensions of the first operand
+Slides = Callable[[Site], Mapping[int, Slide]]  # for the split dimensions of the image
 
 
-def _halo_route(site: Site, slides: Mapping[int, Slide]) -> tuple[Route, Tiling]:
-    shape = site.op.operands[0].shape
-    source = tiling(shape, site.placement.operands[0], site.mesh)
+def _halo_route(site: Site, slides: Mapping[int, Slide], operand: int) -> tuple[Route, Tiling]:
+    shape = site.op.operands[operand].shape
+    source = tiling(shape, site.placement.operands[operand], site.mesh)
     spans = list(source.spans)
     for dim, slide in slides.items():
         spans[dim] = slide.halo()[0]._replace(axes=spans[dim].axes)
-    target, origin = Tiling(tuple(spans)), (0,) * len(shape)
-    return plan_route((Copy(0, 0, origin, origin, shape),), (source,), (target,), site.mesh), target
+    target = Tiling(tuple(spans))
+    return plan_route((all_of(shape),), (source,), (target,), site.mesh), target
 
 
-def _with_halos(site: Site, slides: Mapping[int, Slide], x: Array, fill: Any) -> Array:
+def _with_halos(
+    site: Site, slides: Mapping[int, Slide], x: Array, fill: Any, operand: int = 0
+) -> Array:
     if not slides:
         return x
-    route, target = _halo_route(site, slides)
+    route, target = _halo_route(site, slides, operand)
     return deliver(route, [x], [jnp.full(target.block, fill, x.dtype)])[0]
 
 
-def _exchanging(slides: Slides) -> dict[str, Any]:
+def _exchanging(slides: Slides, operand: int = 0, times: int = 1) -> dict[str, Any]:
     def exchange(site: Site) -> list[Transfer]:
         if not (split := slides(site)):
             return []
-        return _halo_route(site, split)[0].transfers(site.op.operands[0].itemsize)
+        route, _ = _halo_route(site, split, operand)
+        return route.transfers(site.op.operands[operand].itemsize) * times
 
     def allows(site: Site) -> bool:
         return all(slide.advance % slide.base_dilation == 0 for slide in slides(site).values())
@@ -161,35 +168,71 @@ def _pool(op: Op, *, halos: bool, linear: bool = False) -> Signature:
 
 
 def _pool_slides(site: Site) -> dict[int, Slide]:
-    names = ("window_dimensions", "window_strides", "window_dilation", "base_dilation")
-    params = site.op.params
+    op, params = site.op, site.op.params
+    windows = site.operand_shape(0) if op.name == "select_and_scatter_add" else site.result_shape()
+    ones = (1,) * len(windows)
     return {
-        dim: Slide(size, *(params[name][dim] for name in names), params["padding"][dim][0])  # type: ignore[call-arg]
-        for dim, size in enumerate(site.result_shape())
-        if site.axes(dim) and not _is_aligned(site.op, dim)
+        dim: Slide(
+            count,
+            params["window_dimensions"][dim],
+            params["window_strides"][dim],
+            params.get("window_dilation", ones)[dim],
+            params.get("base_dilation", ones)[dim],
+            params["padding"][dim][0],
+        )
+        for dim, count in enumerate(windows)
+        if site.axes(dim) and not _is_aligned(op, dim)
     }
 
 
-def _pooling(neutral: Callable[[Any], Any], *, linear: bool = False) -> Rule:
+def _padding_left(site: Site, slides: Mapping[int, Slide]) -> tuple[tuple[int, int], ...]:
+    padding = enumerate(site.op.params["padding"])
+    return tuple(slides[dim].halo()[1] if dim in slides else pad for dim, pad in padding)
+
+
+def _pooling(how: Reduction) -> Rule:
     def local(site: Site, x: Array) -> list[Array]:
-        slides, padding = _pool_slides(site), enumerate(site.op.params["padding"])
-        left = tuple(slides[dim].halo()[1] if dim in slides else pad for dim, pad in padding)
-        return site.bind(_with_halos(site, slides, x, neutral(x.dtype)), padding=left)
+        slides = _pool_slides(site)
+        x = _with_halos(site, slides, x, neutral(how, x.dtype))
+        return site.bind(x, padding=_padding_left(site, slides))
 
     return builtin(
-        f"b s -> b s  [s: exchange{', linear' if linear else ''}]",
-        lambda op: _pool(op, halos=True, linear=linear),
+        f"b s -> b s  [s: exchange{', linear' if how == 'sum' else ''}]",
+        lambda op: _pool(op, halos=True, linear=how == "sum"),
         local=local,
         **_exchanging(_pool_slides),
     )
 
 
-def _limits(dtype: Any) -> tuple[Any, Any]:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    return (False, True) if dtype == jnp.bool_ else (-math.inf, math.inf)
+def _pooled_with_halos(site: Site, slides: Mapping[int, Slide], x: Array) -> Array:
+    """The operand of a max or min pooling, for its derivatives."""
+    how: Reduction = "max" if site.op.params["select_prim"] is lax.ge_p else "min"
+    return _with_halos(site, slides, x, neutral(how, x.dtype), operand=1)
 
 
+def _pool_tangent_local(site: Site, tangent: Array, x: Array) -> list[Array]:
+    slides = _pool_slides(site)
+    tangent, x = _with_halos(site, slides, tangent, 0), _pooled_with_halos(site, slides, x)
+    return site.bind(tangent, x, padding=_padding_left(site, slides))
+
+
+def _pool_gradient_local(site: Site, g: Array, x: Array) -> Any:
+    """What lands in a halo goes back to its owner, by the transpose of the exchange."""
+    slides = _pool_slides(site)
+    wide, send_back = jax.vjp(lambda x: _pooled_with_halos(site, slides, x), x)
+    return send_back(*site.bind(g, wide, padding=_padding_left(site, slides)))
+
+
+def _pool_derivative(local: Callable[..., Any]) -> Rule:
+    return builtin(
+        "b s, b s -> b s  [s: exchange, linear in 0]",
+        lambda op: _pool(op, halos=True, linear=True),
+        local=local,
+        **_exchanging(_pool_slides, operand=1, times=2),
+    )
+
+
+# A user's own reduction has no known neutral value with which to pad the outermost halos.
 _ALIGNED = builtin(
     "b s, b s -> b s  [s: only if windows do not overlap]", lambda op: _pool(op, halos=False)
 )
@@ -201,11 +244,11 @@ RULES = {
         local=_conv_local,
         **_exchanging(_conv_slides),
     ),
-    "reduce_window_sum": _pooling(lambda dtype: 0, linear=True),
-    "reduce_window_max": _pooling(lambda dtype: _limits(dtype)[0]),
-    "reduce_window_min": _pooling(lambda dtype: _limits(dtype)[1]),
+    "reduce_window_sum": _pooling("sum"),
+    "reduce_window_max": _pooling("max"),
+    "reduce_window_min": _pooling("min"),
+    "select_and_gather_add": _pool_derivative(_pool_tangent_local),
+    "select_and_scatter_add": _pool_derivative(_pool_gradient_local),
     "reduce_window": _ALIGNED,
-    "select_and_gather_add": _ALIGNED,
     "select_and_scatter": _ALIGNED,
-    "select_and_scatter_add": _ALIGNED,
 }

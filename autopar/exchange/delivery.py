@@ -17,13 +17,20 @@ from autopar.layouts.layout import Shape
 def deliver(route: Route, sources: Sequence[Array], targets: Sequence[Array]) -> list[Array]:
     """Writes every message over `targets`, which hold the background (zeros, or a pad value)."""
     results = list(targets)
-    for round_ in route.rounds:
-        block = _read(route, round_, sources)
+
+    def run(round_: Round, arrays: Sequence[Array]) -> None:
+        block = _read(route, round_, arrays)
         if not round_.is_local:
             pairs = [(message.sender, message.receiver) for message in round_.messages]
             block = device.permute(block, route.axes, pairs)
         for target in sorted({message.copy.target for message in round_.messages}):
             results[target] = _write(route, round_, target, block, results[target])
+
+    for round_ in route.rounds:
+        run(round_, sources)
+    arrived = tuple(results)
+    for round_ in route.echoes:
+        run(round_, arrived)
     return results
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from autopar.layouts.layout import Reduction
@@ -16,6 +17,17 @@ from autopar.layouts.mesh import Axes
 
 def is_key(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def neutral(op: Reduction, dtype: Any) -> Any:
+    """The value that leaves any other unchanged under a reduction."""
+    if op == "sum":
+        return 0
+    if dtype == jnp.bool_:
+        return op == "min"
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).max if op == "min" else jnp.iinfo(dtype).min, dtype)
+    return np.inf if op == "min" else -np.inf
 
 
 def on_data(move: Callable[[Array], Array], x: Array) -> Array:

@@ -9,13 +9,16 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import Axes, MeshShape
+
+Place = dict[str, int]  # a device's position along some mesh axes
 
 
 class Span(NamedTuple):
@@ -81,6 +84,7 @@ class Route(NamedTuple):
     axes: Axes  # devices are numbered by axis_index over these
     devices: int
     rounds: tuple[Round, ...]
+    echoes: tuple[Round, ...]  # local copies from target to target, of what arrived in the rounds
 
     def transfers(self, itemsize: int) -> list[Transfer]:
         sizes = (math.prod(r.window) * itemsize for r in self.rounds if not r.is_local)
@@ -104,32 +108,81 @@ def plan_route(
     )
     places = list(itertools.product(*(range(mesh[axis]) for axis in axes)))
     number = {place: device for device, place in enumerate(places)}
-    messages: list[Message] = []
+    local: list[Message] = []
+    remote: list[Message] = []
+    echoes: list[Message] = []
     sent: Counter[int] = Counter()
     for receiver, place in enumerate(places):
         here = dict(zip(axes, place, strict=True))
-        for copy in copies:
-            target = targets[copy.target]
-            for owner, part in _parts(copy, sources[copy.source], target, here, mesh):
-                if any(here[axis] != owner.get(axis, 0) for axis in target.partial):
-                    continue
-                holders = [
-                    [owner[a]]
-                    if a in owner
-                    else [here[a]]
-                    if a in target.partial
-                    else range(mesh[a])
-                    for a in axes
-                ]
-                sender = receiver
-                if any(here[axis] != index for axis, index in owner.items()):
-                    replicas = (number[holder] for holder in itertools.product(*holders))
-                    sender = min(replicas, key=sent.__getitem__)
-                    sent[sender] += 1
-                messages.append(Message(sender, receiver, part))
-    local = _rounds([m for m in messages if m.sender == m.receiver])
-    remote = _rounds([m for m in messages if m.sender != m.receiver])
-    return Route(axes, len(places), (*local, *remote))
+        arriving: list[tuple[Place, Copy]] = []
+        for owner, part in _needed(copies, sources, targets, here, mesh):
+            if owner.items() <= here.items():
+                local.append(Message(receiver, receiver, part))
+            elif echo := _echo(part, [other for whose, other in arriving if whose == owner]):
+                echoes.append(Message(receiver, receiver, echo))
+            else:
+                fixed = {axis: here[axis] for axis in targets[part.target].partial} | owner
+                holders = ([fixed[a]] if a in fixed else range(mesh[a]) for a in axes)
+                replicas = (number[holder] for holder in itertools.product(*holders))
+                sender = min(replicas, key=sent.__getitem__)
+                sent[sender] += 1
+                remote.append(Message(sender, receiver, part))
+                arriving.append((owner, part))
+    rounds = (*_rounds_by_copy(local), *_fewest_bytes(remote, places))
+    return Route(axes, len(places), rounds, tuple(_rounds_by_copy(echoes)))
+
+
+def _needed(
+    copies: Sequence[Copy],
+    sources: Sequence[Tiling],
+    targets: Sequence[Tiling],
+    here: Place,
+    mesh: MeshShape,
+) -> list[tuple[Place, Copy]]:
+    """The parts that one device must end up with, largest first, and who owns each."""
+    needed = [
+        (owner, part)
+        for copy in copies
+        for owner, part in _parts(copy, sources[copy.source], targets[copy.target], here, mesh)
+        if all(here[axis] == owner.get(axis, 0) for axis in targets[copy.target].partial)
+    ]
+    return sorted(needed, key=lambda pair: -math.prod(pair[1].size))
+
+
+def _echo(part: Copy, arriving: Sequence[Copy]) -> Copy | None:
+    """`part` as a copy from target to target, if it lies within a box that arrives anyway."""
+    for box in arriving:
+        offset = [a - b for a, b in zip(part.source_start, box.source_start, strict=True)]
+        room = zip(offset, part.size, box.size, strict=True)
+        if box.source == part.source and all(0 <= at <= outer - inner for at, inner, outer in room):
+            start = tuple(map(operator.add, box.target_start, offset))
+            return part._replace(source=box.target, source_start=start)
+    return None
+
+
+def _rounds_by_copy(messages: Sequence[Message]) -> list[Round]:
+    return _grouped_rounds(messages, lambda message: (message.copy.source, message.copy.target))
+
+
+def _fewest_bytes(messages: Sequence[Message], places: Sequence[Shape]) -> list[Round]:
+    """A round sends the box that holds all of its messages, so a row and a column, or a large and
+    a small message, may be better off apart."""
+
+    def direction(message: Message) -> Hashable:
+        return tuple(map(operator.eq, places[message.sender], places[message.receiver]))
+
+    options = [_rounds(messages)]
+    if len({message.copy.size for message in messages}) > 1:
+        options.append(_grouped_rounds(messages, direction))
+        options.append(_grouped_rounds(messages, lambda message: message.copy.size))
+    return min(options, key=lambda rounds: sum(math.prod(round_.window) for round_ in rounds))
+
+
+def _grouped_rounds(messages: Sequence[Message], key: Callable[[Message], Hashable]) -> list[Round]:
+    groups: dict[Hashable, list[Message]] = {}
+    for message in messages:
+        groups.setdefault(key(message), []).append(message)
+    return [round_ for group in groups.values() for round_ in _rounds(group)]
 
 
 def _without_still_dims(
@@ -154,8 +207,8 @@ def _without_still_dims(
 
 
 def _parts(
-    copy: Copy, source: Tiling, target: Tiling, here: dict[str, int], mesh: MeshShape
-) -> Iterator[tuple[dict[str, int], Copy]]:
+    copy: Copy, source: Tiling, target: Tiling, here: Place, mesh: MeshShape
+) -> Iterator[tuple[Place, Copy]]:
     """What one device needs of a copy, cut at the source's block edges, and who owns each part."""
     cuts = []
     for dim, (have, want) in enumerate(zip(source.spans, target.spans, strict=True)):
@@ -164,12 +217,12 @@ def _parts(
         shift = copy.source_start[dim] - copy.target_start[dim]
         start = max(base, copy.target_start[dim])
         stop = min(base + want.size, copy.target_start[dim] + copy.size[dim])
-        pieces = []
+        pieces: list[tuple[Place, int, int, int]] = []
         while start < stop:
             index, offset = divmod(start + shift, have.size)
             length = min(stop - start, have.size - offset)
             index = mesh.ways(have.axes) - 1 - index if have.mirrored else index
-            owner = {}
+            owner: Place = {}
             for axis in reversed(have.axes):
                 index, owner[axis] = divmod(index, mesh[axis])
             pieces.append((owner, offset, start - base, length))

@@ -18,7 +18,7 @@ from jax.extend.core import AbstractToken, JaxprEqn, Literal
 from autopar import compat
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import MeshShape
-from autopar.layouts.specs import read_pin
+from autopar.layouts.specs import Pin, read_pin
 from autopar.program.ir import Op, Origin, Program, Value
 from autopar.program.source import user_line
 
@@ -125,9 +125,14 @@ class Builder:
         return self._op(eqn, operands, origin, params, (self._region(eqn.params["jaxpr"], origin),))
 
     def _read_cond(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
-        branches = tuple(self._region(branch, origin) for branch in eqn.params["branches"])
-        params = {"platforms": eqn.params.get("branches_platforms")}
-        return self._op(eqn, operands, origin, params, branches)
+        branches, platforms = eqn.params["branches"], eqn.params.get("branches_platforms")
+        if platforms is not None:  # jax.numpy has branches for Pallas kernels, which never run here
+            kept = [i for i, names in enumerate(platforms) if names != ("mosaic",)]
+            branches, platforms = [branches[i] for i in kept], tuple(platforms[i] for i in kept)
+            if platforms == (None,):
+                return self.inline(branches[0], operands[1:], origin)
+        regions = tuple(self._region(branch, origin) for branch in branches)
+        return self._op(eqn, operands, origin, {"platforms": platforms}, regions)
 
     def _read_while(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         test, body = (self._region(eqn.params[f"{p}_jaxpr"], origin) for p in ("cond", "body"))
@@ -200,17 +205,27 @@ class Builder:
                 f"{what} is over the mesh {theirs}, but the function is parallelized over "
                 f"{self.mesh}. Use one mesh for both."
             )
-        body, blocks = params["jaxpr"], []
-        for value, spec, var in zip(operands, params["in_specs"], body.invars, strict=True):
-            pin = read_pin(spec, value.shape, self.mesh, what)
-            block = value_of(var.aval, origin)
-            blocks += self.add(Op("shard_map_enter", [value], [block], {}, origin, operand_pin=pin))
         inside = dataclasses.replace(origin, manual=origin.manual | params["newly_manual_axes"])
+        edge = {"manual": inside.manual}
+
+        def pin(spec: object, value: Value) -> Pin:
+            """Axes that stay automatic may split any dimension that no manual axis does."""
+            dims = read_pin(spec, value.shape, self.mesh, what).dims
+            return Pin(
+                dims if inside.manual >= set(self.mesh.axes) else tuple(a or None for a in dims),
+                what,
+            )
+
+        body, blocks = params["jaxpr"], []
+        for x, spec, var in zip(operands, params["in_specs"], body.invars, strict=True):
+            block = [value_of(var.aval, origin)]
+            blocks += self.add(
+                Op("shard_map_enter", [x], block, edge, origin, operand_pin=pin(spec, x))
+            )
         blocks = self.inline(body, blocks, inside)
         results = [value_of(var.aval, origin) for var in eqn.outvars]
-        for block, spec, result in zip(blocks, params["out_specs"], results, strict=True):
-            pin = read_pin(spec, result.shape, self.mesh, what)
-            self.add(Op("shard_map_exit", [block], [result], {}, origin, result_pin=pin))
+        for x, spec, y in zip(blocks, params["out_specs"], results, strict=True):
+            self.add(Op("shard_map_exit", [x], [y], edge, origin, result_pin=pin(spec, y)))
         return results
 
 

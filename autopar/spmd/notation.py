@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autopar.errors import AutoparError
 from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op, Value
-from autopar.spmd.signature import Label, Signature, Split, signature
+from autopar.spmd.signature import Signature, Split, signature
 
 _DIMENSION = re.compile(r"\s*(?:\(([\w ]+)\)|(\.\.\.|\w+))\s*")
 _REST = ("...",)
@@ -68,28 +68,47 @@ def apply(
     arrays = [_spell_out(p, v, notation, op) for p, v in zip(patterns, values, strict=True)]
     sizes = _sizes(arrays, values, notation, op)
 
-    def label(dim: tuple[str, ...], size: int) -> Label:
-        kept: list[Hashable] = []
-        for name in dim:  # nothing minor to a whole factor can be split either
-            if name == "_" or name in whole:
-                break
-            kept.append(name)
-        return kept if size > 1 else None
-
-    labels = [list(map(label, a, v.shape)) for a, v in zip(arrays, values, strict=True)]
     count = len(op.operands)
-    named = [{name for dim in array if isinstance(dim, list) for name in dim} for array in labels]
+    unsized = [name for dim, _ in _dims(arrays, values) for name in dim if name not in sizes]
+    unsplit = _whole_factors(arrays, values, count, [*whole, *unsized])
+    labels = [
+        [[n for n in dim if n not in unsplit and size > 1] for dim, size in _dims([array], [value])]
+        for array, value in zip(arrays, values, strict=True)
+    ]
+    named = [{name for dim in array for name in dim} for array in labels]
+    # Sizes are given, since what is left of a group does not span its dimension.
+    used: dict[Hashable, int] = {n: size for n, size in sizes.items() if n not in unsplit}
     splits: dict[Hashable, Split] = {
         name: Split(reductions.get(name, "sum"))
         for name in sizes
-        if any(name in array for array in named) and not all(name in r for r in named[count:])
+        if not all(name in result for result in named[count:]) and name in used
     }
-    # Group sizes are given, since a group's leading factor may stand alone after `label`.
-    used: dict[Hashable, int] = {n: s for n, s in sizes.items() if any(n in a for a in named)}
     flops = 2.0 * math.prod(sizes.values()) if splits and count > 1 else 0.0
     return signature(
         op, labels[:count], labels[count:], splits, sizes=used, linear=linear, flops=flops
     )
+
+
+def _dims(arrays: Sequence[Pattern], values: Sequence[Value]) -> list[tuple[tuple[str, ...], int]]:
+    """Each dimension's factors, with its size."""
+    pairs = zip(arrays, values, strict=True)
+    return [dim for pattern, value in pairs for dim in zip(pattern, value.shape, strict=True)]
+
+
+def _whole_factors(
+    arrays: Sequence[Pattern], values: Sequence[Value], operands: int, whole: Sequence[str]
+) -> set[str]:
+    """Those so declared; those that no operand has, since the op could not tell its share of
+    them; and all that are minor to any of these in a group."""
+    dims = [dim for dim, _ in _dims(arrays, values)]
+    given = _dims(arrays[:operands], values[:operands])
+    known = {name for dim, size in given if size > 1 for name in dim}
+    found = {"_", *whole} | {name for dim in dims for name in dim if name not in known}
+    for _ in dims:
+        found |= {
+            n for dim in dims for i, major in enumerate(dim) if major in found for n in dim[i:]
+        }
+    return found
 
 
 def _spell_out(pattern: Pattern, value: Value, notation: Notation, op: Op) -> Pattern:
@@ -108,12 +127,8 @@ def _spell_out(pattern: Pattern, value: Value, notation: Notation, op: Op) -> Pa
 def _sizes(
     arrays: Sequence[Pattern], values: Sequence[Value], notation: Notation, op: Op
 ) -> dict[str, int]:
-    dims = [
-        (dim, size)
-        for pattern, value in zip(arrays, values, strict=True)
-        for dim, size in zip(pattern, value.shape, strict=True)
-        if "_" not in dim and size != 1  # a dimension of size 1 broadcasts
-    ]
+    # A dimension of size 1 broadcasts.
+    dims = [(dim, size) for dim, size in _dims(arrays, values) if "_" not in dim and size != 1]
     sizes: dict[str, int] = {}
     for _ in dims:
         for dim, size in dims:

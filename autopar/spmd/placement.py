@@ -45,16 +45,19 @@ def place(signature: Signature, choice: Choice, mesh: MeshShape) -> Placement | 
     if any(factor.size % n for factor, n in zip(factors, ways, strict=False)):
         return None
     passes = list(zip(signature.linear, choice[len(factors) :], strict=True))
-    reduced = [
-        (f, factor.split) for f, factor in enumerate(factors) if choice[f] and factor.split[0]
-    ]
+    splits = [(f, factor.split) for f, factor in enumerate(factors) if choice[f]]
+    reduced = [(f, how) for f, how in splits if how.reduction]
+
+    def exchanges(dim: tuple[int, ...]) -> bool:
+        """Then the rule's own code puts the dimension in order, and `allows` says when it can."""
+        return any(factors[f].split.exchange for f in dim)
 
     def dim_axes(dim: tuple[int, ...], size: int) -> Axes | None:
         if len(dim) == 1:
             return choice[dim[0]] if size % ways[dim[0]] == 0 else ()
         for position, minor in enumerate(dim):
             unfinished = any(ways[major] < factors[major].size for major in dim[:position])
-            if signature.row_major and choice[minor] and unfinished:
+            if signature.row_major and choice[minor] and unfinished and not exchanges(dim):
                 return None
         axes = tuple(axis for f in dim for axis in choice[f])
         return None if size % mesh.ways(axes) else axes
@@ -71,6 +74,8 @@ def place(signature: Signature, choice: Choice, mesh: MeshShape) -> Placement | 
             lacks = not any(axes and choice[f][0] in axes for axes in split)
             if how.reduction and (lacks if is_result else index in how.addends):
                 pending += [(axis, how.reduction) for axis in choice[f]]
+        if len({how for _, how in pending}) > 1:  # a sum and a maximum do not commute
+            return None
         return Layout((axes or () for axes in split), pending)
 
     arrays = zip((*signature.operands, *signature.results), signature.shapes, strict=True)

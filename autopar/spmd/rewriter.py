@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ class Rewriter(Builder):
     def __init__(self, mesh: MeshShape, rules: RuleTable, constants: Mapping[Value, Any]) -> None:
         super().__init__(mesh)
         self._rules = rules
+        self.uses: Counter[Value] = Counter()  # in the block as it was traced
         self._constants: dict[Value, np.ndarray | None] = dict(constants)
         self.revisit: Callable[[Op], list[Value]] | None = None  # adds an op, or its rewrite
 

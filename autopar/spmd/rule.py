@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +22,14 @@ from autopar.spmd.signature import Signature, whole_signature
 from autopar.spmd.site import Site
 
 Slot = tuple[Op | Program, int]  # an operand of an op, or an output of a region
+Rewrite = Callable[[Op, Rewriter], Sequence[Value] | None]  # what stands in for the op's results
+
+
+class Stretch(NamedTuple):
+    """Says that an op can take spare rows along a factor, as it does not care where a row is."""
+
+    params: Callable[[Op], dict[str, Any]] = lambda op: {}  # to suit the op's new shapes
+    allows: Callable[[Op, Hashable], bool] = lambda op, factor: True
 
 
 class Port(NamedTuple):
@@ -42,7 +50,9 @@ class Behaviour(NamedTuple):
     exchange: Callable[[Site], list[Transfer]] | None = None  # what `local` sends
     allows: Callable[[Site], bool] | None = None  # limits that the factors cannot express
     kernel: Callable[[Site, str], str] | None = None  # which kernel runs on a platform
-    rewrite: Callable[[Op, Rewriter], Sequence[Value] | None] | None = None  # to a better form
+    rewrite: Rewrite | None = None  # to a form that splits better
+    passes: tuple[Callable[[Program, Rewriter], None], ...] = ()  # rewrites of a whole block
+    stretch: Stretch | None = None
     evaluate: Callable[..., Any] | None = None  # (op, *arrays), in NumPy, for constant indices
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
@@ -82,7 +92,7 @@ class Rule:
         object.__setattr__(self, "whole", tuple(whole))
         object.__setattr__(self, "linear", tuple(groups))
         object.__setattr__(self, "reduce", _Frozen(self.reduce))
-        if self.behaviour.derive or self.behaviour.ports:
+        if self.is_builtin:
             return
         parsed = notation.parse(self.notation)
         names = parsed.names(parsed.operands + parsed.results)
@@ -92,6 +102,11 @@ class Rule:
             raise AutoparError(f"reduce takes 'sum', 'max' or 'min', not {dict(self.reduce)}.")
         if any(not 0 <= i < len(parsed.operands) for group in self.linear for i in group):
             raise AutoparError(f"linear={self.linear} names an operand that {self} does not have.")
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether code derives its factors, and its notation only shows their form."""
+        return bool(self.behaviour.derive or self.behaviour.ports)
 
     def infer(
         self, mesh: AnyMesh, shapes: Sequence[Any], in_specs: Sequence[Any], **attributes: Any
@@ -192,6 +207,9 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
             return definition.rule_in(self, op)
         rule: Rule = self._items.get(op.name, FALLBACK)
         return rule
+
+    def signature_for(self, op: Op) -> Signature:
+        return signature_of(self.rule_for(op), op)
 
     def without(self, *names: str) -> RuleTable:
         """The table less these rules. Their ops then run whole, as fallbacks."""

@@ -13,7 +13,7 @@ from autopar.layouts.layout import Reduction, Shape
 from autopar.program.ir import Op, Value
 
 # One dimension: None if it must stay whole, a factor's name, or a list of them, major first.
-Label = Hashable | list[Hashable]
+Label = Hashable | Sequence[Hashable]
 Dims = tuple[tuple[int, ...], ...]
 
 
@@ -100,13 +100,32 @@ def signature(
     )
     count = len(op.operands)
     groups = tuple(
-        group for group in map(tuple, linear) if all(is_number(op.operands[i]) for i in group)
+        group
+        for group in map(tuple, linear)
+        if all(_keeps_sums(op.operands[i].dtype, y.dtype) for i in group for y in op.results)
     )
     return Signature(factors, numbered[:count], numbered[count:], shapes, groups, flops, row_major)
 
 
+@functools.cache
+def _keeps_sums(old: Any, new: Any) -> bool:
+    """Partial sums can be far larger than their total, so they are never rounded. Integers wrap
+    around, which cancels out only at one width."""
+    if old == new:
+        return _is_number(old)
+    if not (jnp.issubdtype(old, jnp.inexact) and jnp.issubdtype(new, jnp.inexact)):
+        return False
+    was, now = jnp.finfo(old), jnp.finfo(new)
+    return bool(now.nmant >= was.nmant and now.nexp >= was.nexp)
+
+
 def is_number(value: Value) -> bool:
     return _is_number(value.dtype)
+
+
+def can_be_summed(value: Value) -> bool:
+    """Whether devices can pool it by adding their parts to zeros. Random keys cannot."""
+    return is_number(value) or value.dtype == bool
 
 
 @functools.cache

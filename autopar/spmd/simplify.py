@@ -48,6 +48,7 @@ def _rewrite_and_merge(block: Program, rewriter: Rewriter) -> None:
             replaced.update(zip(op.results, results, strict=True))
         return results
 
+    rewriter.uses.update([*block.outputs, *(value for op in block.ops for value in op.operands)])
     rewriter.ops, rewriter.revisit = [], visit
     for op in block.ops:
         visit(op)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
+from autopar.custom import backward_of
 from autopar.errors import AutoparError
 from autopar.exchange import device
+from autopar.exchange.transfer import Kind, transfer
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.lowering.dist2dense import run_locally
@@ -25,10 +27,35 @@ from autopar.program.trace import trace
 from autopar.rules import RULES
 from autopar.spmd.placement import every_placement, idle_choice, place
 from autopar.spmd.rule import Rule, RuleTable
-from autopar.spmd.signature import is_number
 from autopar.spmd.simplify import simplify
 from autopar.spmd.site import Site
 from autopar.testing.compare import difference
+
+_COLLECTIVES: dict[str, Kind] = {
+    "psum": "all-reduce",
+    "pmax": "all-reduce",
+    "pmin": "all-reduce",
+    "all_gather": "all-gather",
+    "all_to_all": "all-to-all",
+    "reduce_scatter": "reduce-scatter",
+    "ppermute": "collective-permute",
+}
+
+
+class _Trial(NamedTuple):
+    """One op in one layout."""
+
+    node: Node
+    site: Site
+
+    def fault(self, what: str) -> AssertionError:
+        placement = self.site.placement
+        operands = ", ".join(map(str, placement.operands))
+        results = ", ".join(map(str, placement.results))
+        return AssertionError(
+            f"The rule of {self.node.op} ({self.node.signature}) is wrong for "
+            f"{operands} -> {results}: {what}."
+        )
 
 
 def check_rule(
@@ -46,52 +73,83 @@ def check_rule(
     """Runs the ops of `fn(*args, **kwargs)` in every layout that their rules allow on `mesh`.
 
     Raises AssertionError if a result differs from one device's. Returns the number of layouts run.
-    To check a backward op, pass a function that takes a gradient.
+    A custom op's backward op is checked with it, if it can be differentiated.
 
     Args:
         op: check only the ops of this name.
-        sample: run at most so many layouts of each op, drawn with a fixed seed.
+        sample: run at most so many layouts of each op. They are drawn with a fixed seed, so as to
+            split every factor.
     """
     __tracebackhide__ = True
     if not isinstance(mesh, Mesh):
         raise AutoparError(f"check_rule runs the op, so it needs a Mesh of devices, not {mesh!r}.")
     mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    leaves, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, args))
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-    traced = trace(lambda *xs: fn(*tree.unflatten(xs), **kwargs), types, mesh)
-    table, shape, program = RuleTable(rules), MeshShape.of(mesh), traced.program
-    if any(table.rule_for(each).behaviour.ports for each in program.ops):
-        raise AutoparError("check_rule takes no loops or branches. Wrap them in an ap.custom_op.")
-    simplify(program, table, shape, {})
-    graph = Graph(program, Boundary(), table, shape)
-    nodes = [node for node in graph.nodes if node.role == "op"]
-    chosen = [node for node in nodes if op in (None, node.op.name) and node.signature.factors]
-    if missing := [node.op for node in nodes if node.is_fallback and op in (None, node.op.name)]:
+    leaves, tree = jax.tree.flatten(args)
+    graph, captured = _graph(lambda *xs: fn(*tree.unflatten(xs), **kwargs), leaves, mesh, rules)
+    nodes = [node for node in graph.nodes if node.role == "op" and op in (None, node.op.name)]
+    if missing := [node.op for node in nodes if node.is_fallback]:
         raise AssertionError(f"{missing[0]} has no rule.")
 
-    values = _on_one_device(graph, nodes, [*leaves, *traced.captured])
-    count = 0
-    for node in chosen:
-        sites = [
-            graph.site(node, placement) for placement in every_placement(node.signature, shape)
-        ]
-        allows = node.behaviour.allows or (lambda site: True)
-        sites = [site for site in sites if any(site.placement.choice) and allows(site)]
-        if sample is not None and len(sites) > sample:
-            sites = random.Random(0).sample(sites, sample)
-        _check(node, sites, mesh, values, functools.partial(difference, rtol=rtol, atol=atol))
-        count += len(sites)
-    if not count:
+    rng = random.Random(0)
+    trials = [_Trial(node, site) for node in nodes for site in _sites(graph, node, sample, rng)]
+    if not trials:
         raise AutoparError(
-            f"check_rule found no way to split {op or 'any op'} over {shape}, so it checked nothing. "
-            "Use sizes that the mesh's axes divide."
+            f"check_rule found no way to split {op or 'any op'} over {graph.mesh}, so it checked "
+            "nothing. Use sizes that the mesh's axes divide."
         )
+    values = _on_one_device(graph, [*leaves, *captured])
+    for trial, results in zip(trials, _on_the_mesh(trials, mesh, values), strict=True):
+        for index, (got, value) in enumerate(zip(results, trial.node.op.results, strict=True)):
+            if problem := difference(got, values[value], rtol, atol):
+                raise trial.fault(f"result {index} {problem}")
+
+    count = len(trials)
+    for node in dict.fromkeys(trial.node for trial in trials):
+        if backward := backward_of(node.op):
+            operands = [values[value] for value in node.op.operands]
+            options: dict[str, Any] = {"rules": rules, "sample": sample, "rtol": rtol, "atol": atol}
+            count += check_rule(backward, *operands, mesh=mesh, **options)
     return count
 
 
-def _on_one_device(
-    graph: Graph, nodes: Sequence[Node], inputs: Sequence[Any]
-) -> dict[Value, Array]:
+def _graph(
+    fn: Callable[..., Any], arrays: Sequence[Any], mesh: Mesh, rules: Mapping[str, Rule]
+) -> tuple[Graph, list[Any]]:
+    """The function's ops as the planner would see them, and the arrays that it closes over."""
+    types = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, arrays)]
+    traced, table, shape = trace(fn, types, mesh), RuleTable(rules), MeshShape.of(mesh)
+    for op in traced.program.ops:
+        if op.origin.manual or table.rule_for(op).behaviour.ports:
+            raise AutoparError(
+                f"check_rule takes no loops, branches or shard_maps, but got {op}. "
+                "Wrap them in an ap.custom_op."
+            )
+    simplify(traced.program, table, shape, {})
+    return Graph(traced.program, Boundary(), table, shape), traced.captured
+
+
+def _sites(graph: Graph, node: Node, sample: int | None, rng: random.Random) -> list[Site]:
+    allows = node.behaviour.allows or (lambda site: True)
+    sites = [graph.site(node, p) for p in every_placement(node.signature, graph.mesh)]
+    sites = [site for site in sites if any(site.placement.choice) and allows(site)]
+    if sample is None or len(sites) <= sample:
+        return sites
+
+    def roles(site: Site) -> set[int]:
+        return {slot for slot, axes in enumerate(site.placement.choice) if axes}
+
+    rng.shuffle(sites)
+    drawn: list[Site] = []
+    tried: set[int] = set()
+    for _ in range(sample):
+        novelty = [len(roles(site) - tried) for site in sites]
+        drawn.append(sites.pop(novelty.index(max(novelty))))
+        tried |= roles(drawn[-1])
+    return drawn
+
+
+def _on_one_device(graph: Graph, inputs: Sequence[Any]) -> dict[Value, Array]:
+    nodes = [node for node in graph.nodes if node.role == "op"]
     order = [*graph.program.inputs, *(value for node in nodes for value in node.op.results)]
 
     def run(*inputs: Array) -> list[Array]:
@@ -110,62 +168,44 @@ def _on_one_device(
     return dict(zip(order, jax.jit(run)(*inputs), strict=True))
 
 
-def _check(
-    node: Node,
-    sites: Sequence[Site],
-    mesh: Mesh,
-    values: Mapping[Value, Array],
-    compare: Callable[[Array, Array], str],
-) -> None:
+def _on_the_mesh(
+    trials: Sequence[_Trial], mesh: Mesh, values: Mapping[Value, Array]
+) -> list[list[Array]]:
+    """Every trial's results, from one compiled program."""
     __tracebackhide__ = True
-
-    def fault(site: Site, what: str) -> AssertionError:
-        operands, results = (", ".join(map(str, side)) for side in site.placement[1:])
-        return AssertionError(
-            f"The rule of {node.op} ({node.signature}) is wrong for {operands} -> {results}: {what}."
-        )
-
-    def run(site: Site, *operands: Array) -> list[Array]:
-        parts = [
-            _share_out(x, layout)
-            for x, layout in zip(operands, site.placement.operands, strict=True)
-        ]
-        try:
-            local = functools.partial(run_locally, site, node.behaviour)
-            jaxpr = jax.make_jaxpr(local)(parts)
-        except (AutoparError, TypeError, ValueError) as error:
-            raise fault(site, f"it fails on one device's blocks: {error}") from error
-        stated = sum(sent.bytes for sent in exchanged(node, site))
-        if abs((sent := _bytes_sent(jaxpr.jaxpr, site.mesh)) - stated) > 0.5:
-            raise fault(site, f"it sends {sent:.0f} bytes, but states {stated:.0f}")
-        results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *parts)
-        return [
-            _reduce(y, layout) for y, layout in zip(results, site.placement.results, strict=True)
-        ]
-
-    def specs(layouts: Sequence[Layout]) -> list[PartitionSpec]:
-        return [layout.spec for layout in layouts]
-
+    placements = [trial.site.placement for trial in trials]
     everywhere = jax.shard_map(
-        lambda *groups: [run(site, *group) for site, group in zip(sites, groups, strict=True)],
+        lambda *groups: [_run(trial, group) for trial, group in zip(trials, groups, strict=True)],
         mesh=mesh,
-        in_specs=tuple(specs(site.placement.operands) for site in sites),
-        out_specs=[specs(site.placement.results) for site in sites],
+        in_specs=tuple([layout.spec for layout in p.operands] for p in placements),
+        out_specs=[[layout.spec for layout in p.results] for p in placements],
         check_vma=False,
     )
-    operands = [values[value] for value in node.op.operands]
-    outcomes = jax.jit(lambda xs: everywhere(*[xs] * len(sites)))(operands) if sites else []
-    for site, results in zip(sites, outcomes, strict=True):
-        for index, (got, value) in enumerate(zip(results, node.op.results, strict=True)):
-            if problem := compare(got, values[value]):
-                raise fault(site, f"result {index} {problem}")
+    operands = [[values[value] for value in trial.node.op.operands] for trial in trials]
+    results: list[list[Array]] = jax.jit(everywhere)(*operands)
+    return results
+
+
+def _run(trial: _Trial, blocks: Sequence[Array]) -> list[Array]:
+    __tracebackhide__ = True
+    node, site = trial
+    parts = list(map(_share_out, blocks, site.placement.operands))
+    try:
+        local = jax.make_jaxpr(functools.partial(run_locally, site, node.behaviour))(parts)
+    except (AutoparError, TypeError, ValueError) as error:
+        raise trial.fault(f"it fails on one device's blocks: {error}") from error
+    stated = sum(sent.bytes for sent in exchanged(node, site))
+    if abs((sent := sum(_bytes_sent(local.jaxpr, site.mesh))) - stated) > 0.5:
+        raise trial.fault(f"it sends {sent:.0f} bytes, but states {stated:.0f}")
+    results = jax.core.eval_jaxpr(local.jaxpr, local.consts, *parts)
+    return list(map(_reduce, results, site.placement.results))
 
 
 def _share_out(x: Array, layout: Layout) -> Array:
     """Unequal parts that add up to `x`: -x and 2x on an axis's first two devices, then zeros."""
     for axis in layout.partial:
         index = lax.axis_index(axis)
-        if is_number(Value(x.shape, x.dtype)):
+        if jnp.issubdtype(x.dtype, jnp.number):
             finite = jnp.isfinite(x)
             first, second = jnp.where(finite, -x, x), jnp.where(finite, x + x, 0)
             x = jnp.where(index == 0, first, device.keep_where(index == 1, second))
@@ -180,16 +220,11 @@ def _reduce(x: Array, layout: Layout) -> Array:
     return x
 
 
-def _bytes_sent(jaxpr: Any, mesh: MeshShape) -> float:
-    return sum(_each_sent(jaxpr, mesh))
-
-
-def _each_sent(jaxpr: Any, mesh: MeshShape) -> Iterator[float]:
+def _bytes_sent(jaxpr: Any, mesh: MeshShape) -> Iterator[float]:
     for eqn in jaxpr.eqns:
         for inner in jaxprs_in_params(eqn.params):
-            yield eqn.params.get("length", 1) * _bytes_sent(inner, mesh)
-        name = eqn.primitive.name
-        if name in ("psum", "pmax", "pmin", "all_gather", "ppermute"):
-            n = mesh.ways(tuple(eqn.params.get("axes") or eqn.params["axis_name"]))
-            share = {"all_gather": n - 1, "ppermute": 1}.get(name, 2 * (n - 1) / n)
-            yield share * sum(var.aval.size * var.aval.dtype.itemsize for var in eqn.invars)
+            yield eqn.params.get("length", 1) * sum(_bytes_sent(inner, mesh))
+        if kind := _COLLECTIVES.get(eqn.primitive.name):
+            axes = tuple(eqn.params.get("axes") or eqn.params["axis_name"])
+            size = sum(var.aval.size * var.aval.dtype.itemsize for var in eqn.invars)
+            yield transfer(kind, axes, size, mesh).bytes

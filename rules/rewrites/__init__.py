@@ -1,0 +1,1 @@
+"""Ways to restate ops so that they split better. Each keeps the program's values exactly."""
