@@ -42,6 +42,11 @@ class Hardware:
     island_size: int
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or self.platform not in ("cpu", "cuda", "rocm", "tpu"):
+            raise AutoparError(
+                "A Hardware needs a name, and a platform of cpu, cuda, rocm or tpu, not "
+                f"{self.name!r} and {self.platform!r}."
+            )
         for field in dataclasses.fields(self)[2:]:
             value = getattr(self, field.name)
             may_be_zero = field.name.endswith("latency")
