@@ -83,7 +83,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, axis: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = training.Job(**{f.name: getattr(args, f.name) for f in dataclasses.fields(training.Job)})
-    if not jax.config.jax_compilation_cache_dir:  # so that a resume restarts quickly
+    if not jax.config.values["jax_compilation_cache_dir"]:  # so that a resume starts quickly
         cache = os.path.join(os.path.expanduser(args.out), "checkpoints", "compiled")
         jax.config.update("jax_compilation_cache_dir", cache)
     logging.getLogger("autopar").propagate = False  # Orbax adds a root handler, which would echo it

@@ -15,7 +15,7 @@ from autopar.training import identity
 from autopar.training.buckets import measure_all
 from autopar.training.display import progress_bar, say
 from autopar.training.feed import Feed
-from autopar.training.hosts import Stopped, stop_signals, together
+from autopar.training.hosts import Stopped, gather, stop_signals, together
 from autopar.training.job import Job
 from autopar.training.output import Output
 from autopar.training.placement import ParallelStep
@@ -28,6 +28,7 @@ def finetune(job: Job, mesh: Mesh) -> None:
     Every host calls this with the same job, and an error on one is raised on all. SIGTERM or
     Ctrl-C saves, and raises `Stopped`.
     """
+    gather()  # hosts have little time to make first contact, so do it before anything slow
     with together():
         run = _Run(job, mesh)
         with run.output.claim():

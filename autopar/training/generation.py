@@ -4,8 +4,9 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +14,16 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar.errors import AutoparError
 from autopar.models import qwen2_vl as qwen
-from autopar.training.hosts import together
+from autopar.training.hosts import gather, together
 from autopar.training.job import compute_type
+
+
+class _Loaded(NamedTuple):
+    params: Any
+    prefill: Callable[..., Any]
+    advance: Callable[..., Any]
 
 
 class Generator:
@@ -47,27 +55,13 @@ class Generator:
         **planning: Any,
     ) -> None:
         self.processor = qwen.Processor(model, max_pixels=max_pixels)
-        self._model, self._dtype, self._max_new_tokens = model, compute_type(dtype), max_new_tokens
-        self._params: Any = None
-        config = self.processor.config
-
-        def prefill(params: Any, batch: Any) -> Any:
-            seq = batch["input_ids"].shape[1]
-            slots = math.ceil((seq + max_new_tokens) / mesh.size) * mesh.size
-            return qwen.prefill(config, params, batch, slots - seq)
-
-        def advance(params: Any, logits: Any, cache: Any, seed: Any) -> Any:
-            key = jax.random.fold_in(jax.random.key(seed), cache["position"][0])
-            token = qwen.sample(logits, key, top_k=top_k, temperature=temperature)
-            return token, *qwen.decode_step(config, params, cache, token)
-
-        heads = _axes_that_divide(mesh, config.text.num_key_value_heads)
-        keys = P(None, None, tuple(axis for axis in mesh.axis_names if axis not in heads), heads)
-        cache = {"keys": keys, "values": keys, "mask": P(), "position": P(), "slot": P()}
-        logits = P(None, _axes_that_divide(mesh, config.text.vocab_size))
-        self._specs = (logits, cache)
-        self._prefill, self._advance = prefill, advance
-        self._parallelize = functools.partial(ap.parallelize, mesh=mesh, **planning)
+        if not 1 <= max_new_tokens <= (most := self.processor.max_tokens):
+            raise AutoparError(f"max_new_tokens must be from 1 to {most}, not {max_new_tokens}.")
+        self._model, self._mesh, self._dtype = model, mesh, compute_type(dtype)
+        self._config, self._max_new_tokens = self.processor.config, max_new_tokens
+        self._sample = functools.partial(qwen.sample, top_k=top_k, temperature=temperature)
+        self._planning = planning
+        self._loaded: _Loaded | None = None
 
     def answer(self, prompt: qwen.Example, seed: int = 0) -> str:
         """The reply to `processor.encode_prompt(...)`."""
@@ -75,34 +69,53 @@ class Generator:
 
     def tokens(self, prompt: qwen.Example, seed: int = 0) -> Iterator[tuple[int, jax.Array]]:
         """Each token of the reply, its end included, with the split logits that gave it."""
-        batch, number = qwen.collate(self.processor.config, [prompt]), np.uint32(seed % 2**32)
-        if self._params is None:
-            with together():
-                self._load(batch, number)
-        logits, cache = self._prefill(self._params, batch)
+        batch, number = qwen.collate(self._config, [prompt]), np.uint32(seed % 2**32)
+        checksums = [zlib.crc32(array) for array in batch.values()]
+        first, *others = gather([seed, self._max_new_tokens, *checksums])
+        if any(theirs != first for theirs in others):
+            raise AutoparError("The hosts have different prompts, pictures or seeds.")
+        with together():
+            params, prefill, advance = self._loaded = self._loaded or self._load(batch, number)
+        logits, cache = prefill(params, batch)
         for _ in range(self._max_new_tokens):
-            token, following, cache = self._advance(self._params, logits, cache, number)
+            token, following, cache = advance(params, logits, cache, number)
             yield (chosen := np.asarray(token).item()), logits
             if chosen in self.processor.stop_ids:
                 return
             logits = following
 
-    def _load(self, batch: Any, seed: Any) -> None:
+    def _prefill(self, params: Any, batch: Any) -> Any:
+        seq, devices = batch["input_ids"].shape[1], self._mesh.size
+        slots = math.ceil((seq + self._max_new_tokens) / devices) * devices
+        return qwen.prefill(self._config, params, batch, slots - seq)
+
+    def _advance(self, params: Any, logits: Any, cache: Any, seed: Any) -> Any:
+        token = self._sample(logits, jax.random.fold_in(jax.random.key(seed), cache["position"][0]))
+        return token, *qwen.decode_step(self._config, params, cache, token)
+
+    def _load(self, batch: Any, seed: Any) -> _Loaded:
         """Decoding takes most of the time, so its plan says where the weights lie."""
-        config, specs = self.processor.config, self._specs
-        shapes = jax.eval_shape(lambda: qwen.init(config, jax.random.key(0), self._dtype))
-        table = "text/embed" if config.tie_word_embeddings else "text/head"
-        advance = self._parallelize(
+        config, mesh = self._config, self._mesh
+        vocabulary = _axes_that_divide(mesh, config.text.vocab_size)
+        heads = _axes_that_divide(mesh, config.text.num_key_value_heads)
+        keys = P(None, None, tuple(axis for axis in mesh.axis_names if axis not in heads), heads)
+        cache = {"keys": keys, "values": keys, "mask": P(), "position": P(), "slot": P()}
+        logits, table = P(None, vocabulary), "embed" if config.tie_word_embeddings else "head"
+        advance = ap.parallelize(
             self._advance,
-            in_specs=(ap.by_path({table: P(specs[0][1])}), *specs, P()),
-            out_specs=(P(), *specs),
+            mesh,
+            in_specs=(ap.by_path({f"text/{table}": P(vocabulary)}), logits, cache, P()),
+            out_specs=(P(), logits, cache),
             donate_argnums=2,
+            **self._planning,
         )
+        shapes = jax.eval_shape(lambda: qwen.init(config, jax.random.key(0), self._dtype))
         plan = advance.plan(shapes, *jax.eval_shape(self._prefill, shapes, batch), seed)
         layout = plan.in_shardings[0]
-        _, self._params = qwen.load(self._model, self._dtype, layout)
-        self._prefill = self._parallelize(self._prefill, in_specs=(layout, P()), out_specs=specs)
-        self._advance = advance
+        prefill = ap.parallelize(
+            self._prefill, mesh, in_specs=(layout, P()), out_specs=(logits, cache), **self._planning
+        )
+        return _Loaded(qwen.load(self._model, self._dtype, layout)[1], prefill, advance)
 
 
 def _axes_that_divide(mesh: Mesh, size: int) -> tuple[str, ...]:

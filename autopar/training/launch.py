@@ -64,7 +64,7 @@ def _launcher() -> str | None:
     if (_number("OMPI_COMM_WORLD_SIZE") or 1) > 1:
         return "ompi"
     # JAX sets this as it is imported, if the machine has TPU chips.
-    if "TPU_ML_PLATFORM" in os.environ and jax.config.jax_platforms != "cpu":
+    if "TPU_ML_PLATFORM" in os.environ and jax.config.values["jax_platforms"] != "cpu":
         return "tpu"
     return None
 

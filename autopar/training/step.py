@@ -28,7 +28,7 @@ class Recipe:
     def rate(self, done: Any) -> jax.Array:
         """It does not depend on `steps`, so a run that is extended equals one that was longer."""
         warmup, end = self.job.warmup, self.job.decay_steps
-        rate = self.peak_rate * jnp.minimum((done + 1) / max(warmup, 1), 1)
+        rate: jax.Array = self.peak_rate * jnp.minimum((done + 1) / max(warmup, 1), 1)
         if end is not None:
             rate *= optax.cosine_decay_schedule(1, end - warmup, 0.1)(jnp.maximum(done - warmup, 0))
         return rate

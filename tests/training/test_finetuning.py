@@ -1,0 +1,200 @@
+"""`finetune` in this process: what it learns, and how it stops."""
+
+import json
+import resource
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from autopar import AutoparError, training
+from autopar.cli.main import main
+from autopar.models import qwen2_vl as qwen
+from tests.models import fixtures
+from tests.support import make_mesh
+from tests.training.support import command, losses, make_job, metrics, plain_losses, saved_steps
+
+
+def files(job):
+    return {path: path.stat().st_mtime_ns for path in job.out.glob("*.*")}
+
+
+def terminate_after_step(job, step):
+    def watch():
+        while len(metrics(job)) < step:
+            time.sleep(0.005)
+        signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def test_the_tiny_model_learns_a_caption_for_each_picture_across_a_sigterm(tmp_path, capsys):
+    job = make_job(tmp_path, batch=4, steps=40, dtype="bfloat16", freeze_vision=True)
+    mesh = make_mesh(data=2)
+    terminate_after_step(job, 2)
+    with pytest.raises(training.Stopped):
+        training.finetune(job, mesh)
+    assert saved_steps(job) == [len(metrics(job))] and not (job.out / "config.json").exists()
+    training.finetune(job, mesh)
+    assert len(losses(job)) == job.steps
+
+    before, after = (qwen.load(folder)[1] for folder in (job.model, job.out))
+    jax.tree.map(np.testing.assert_array_equal, before["vision"], after["vision"])
+    assert after["text"]["embed"].dtype == np.float32
+
+    pictures = {name: job.data.parent / f"pictures/{name}.png" for name in fixtures.CAPTIONS}
+    generator = training.Generator(job.out, make_mesh(model=8), max_pixels=job.max_pixels)
+    for name, caption in fixtures.CAPTIONS.items():
+        prompt = generator.processor.encode_prompt(fixtures.QUESTION, [pictures[name]])
+        assert generator.answer(prompt) == caption
+    words = ["--model", job.out, "--image", pictures["cat"], "--max-pixels", job.max_pixels]
+    assert main(["generate", *map(str, words), "--prompt", fixtures.QUESTION]) == 0
+    assert capsys.readouterr().out == "A cat.\n"
+
+    written = files(job)
+    for steps in (job.steps, 1):
+        training.finetune(replace(job, steps=steps), mesh)
+    other = fixtures.make_model_folder(tmp_path / "other")
+    qwen.save(other, qwen.load_config(other), after)
+    (shorter := job.data.with_name("3.jsonl")).write_text(job.data.read_text().split("\n", 1)[1])
+    for change, message in (
+        ({"batch": 2}, "--batch is 2, not 4.*--accept-changes"),
+        ({"seed": 1}, "--seed is 1, not 0"),
+        ({"data": shorter}, "--data has other contents"),
+        ({"model": other, "accept_changes": True}, "--model has other contents"),
+        ({"freeze_vision": False}, "--freeze-vision is False, not True"),
+    ):
+        with pytest.raises(AutoparError, match=message):
+            training.finetune(replace(job, steps=100, **change), mesh)
+    assert files(job) == written
+
+
+def test_a_non_finite_loss_stops_the_run_and_saves_nothing(job):
+    """The weights are sound, so only the guard on the loss can tell."""
+    settings = json.loads((job.model / "preprocessor_config.json").read_text())
+    (job.model / "preprocessor_config.json").write_text(json.dumps(settings | {"image_std": 1e-38}))
+    job = replace(job, checkpoint_every=1, freeze_vision=True, remat=False)
+    with pytest.raises(AutoparError, match="loss of step 1 is non-finite"):
+        training.finetune(job, make_mesh(data=1))
+    assert not saved_steps(job) and not metrics(job)
+
+
+@pytest.mark.slow
+def test_faults_leave_the_last_good_checkpoint_and_the_run_goes_on_from_it(tmp_path, caplog):
+    job, mesh = make_job(tmp_path, steps=2, batch=2, checkpoint_every=1), make_mesh(data=2)
+    training.finetune(job, mesh)
+    job = replace(job, steps=4)
+    with pytest.raises(AutoparError, match=r"step 3 is non-finite.*checkpoint is step 2"):
+        training.finetune(replace(job, lr=1e30), mesh)
+    assert "--lr is 1e+30, not 0.003" in caplog.text
+
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, usual[1]))
+    try:
+        with pytest.raises(AutoparError, match=r"Cannot save step 3.*File too large"):
+            training.finetune(job, mesh)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert saved_steps(job) == [1, 2]
+
+    with (job.out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    training.finetune(job, mesh)
+    np.testing.assert_allclose(losses(job), plain_losses(job, 4), rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_200_pictures_of_different_sizes_compile_at_most_four_steps(job, caplog):
+    rng, lines = np.random.default_rng(0), []
+    for number in range(200):
+        width, height = 20 + number * 2, int(rng.integers(20, 400))
+        Image.new("RGB", (width, height), (number, 0, 0)).save(job.data.with_name(f"{number}.jpg"))
+        turns = [{"from": "human", "value": "<image>"}, {"from": "gpt", "value": str(number)}]
+        lines.append(json.dumps({"conversations": turns, "image": f"{number}.jpg"}) + "\n")
+    job.data.write_text("".join(lines))
+    job = replace(job, steps=100, batch=2, max_pixels=400 * 400, from_scratch=True)
+    with jax.log_compiles():
+        training.finetune(job, make_mesh(data=2, model=2))
+    assert 2 <= caplog.text.count("Finished XLA compilation of jit(step)") <= 4
+    assert sum(line["labels"] for line in metrics(job)) == sum(len(f"{n}.") for n in range(200))
+
+
+@pytest.mark.slow
+def test_transformers_loads_the_result_and_has_the_next_steps_loss(job):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    job, mesh = replace(job, steps=2, batch=4), make_mesh(data=2, model=4)
+    training.finetune(job, mesh)
+    model, report = transformers.Qwen2VLForConditionalGeneration.from_pretrained(
+        job.out, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    transformers.AutoImageProcessor.from_pretrained(job.out)
+
+    processor, total, count = qwen.Processor(job.out, max_pixels=job.max_pixels), 0, 0
+    for example in map(processor.encode, qwen.Conversations(job.data)):
+        (picture,), labels = example.images, (example.labels != -100).sum()
+        inputs = {"input_ids": [example.input_ids], "labels": [example.labels]}
+        inputs["image_grid_thw"] = [picture.grid]
+        if int(transformers.__version__.split(".")[0]) >= 5:
+            inputs["mm_token_type_ids"] = [example.input_ids == processor.config.image_token_id]
+        tensors = {name: torch.tensor(np.int64(rows)) for name, rows in inputs.items()}
+        loss = model(pixel_values=torch.tensor(picture.pixel_values), **tensors).loss
+        total, count = total + loss.item() * labels, count + labels
+    training.finetune(replace(job, steps=3), mesh)
+    np.testing.assert_allclose(losses(job)[2], total / count, rtol=1e-4)
+
+
+def refusal(job, capsys, *more):
+    assert main([str(word) for word in [*command(job)[2:], *more]]) == 2
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"messages": [', "not valid JSON"),
+        ('{"messages": [{"role": "user", "content": "Hi"}]}', "no assistant turn"),
+        ('{"messages": [{"role": "user", "content": "Hi"}], "image": "gone.png"}', "no picture"),
+        ('{"messages": [{"role": "assistant", "content": "%s"}]}' % ("a" * 600), "limit is 512"),
+    ],
+)
+def test_a_bad_last_record_is_named_before_any_step(job, capsys, line, message):
+    job.data.write_text(job.data.read_text() * 5 + "\n" + line)
+    error = refusal(job, capsys)
+    assert "captions.jsonl, line 22: " in error and message in error
+    assert not metrics(job)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP", "GIF"])
+def test_a_truncated_picture_is_named_before_any_step(job, capsys, kind):
+    path = job.data.parent / "pictures/rocket.png"
+    Image.open(qwen.sample_pictures()["rocket"]).save(path, kind)
+    qwen.Processor(job.model).measure(qwen.Conversations(job.data)[3])
+    path.write_bytes(path.read_bytes()[:-300])
+    assert "captions.jsonl, line 4: Cannot use the picture" in refusal(job, capsys)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--mesh", "data=3"], "has 3 devices, but JAX sees 8"),
+        (["--merge", 4], "--merge must be at most --batch (3)"),
+        (["--lr", "nan"], "--lr must be 0 or more"),
+        (["--decay-steps", 2], "above --warmup"),
+        (["--out", "file://folder"], "is a URL"),
+    ],
+)
+def test_bad_options_are_refused(job, capsys, words, message):
+    assert message in refusal(job, capsys, *words)
+
+
+def test_no_model_is_overwritten(job, capsys):
+    assert "--out is the --model folder" in refusal(replace(job, out=job.model), capsys)
+    fixtures.make_model_folder(job.out)
+    assert "holds a model, and no checkpoint" in refusal(job, capsys)
+    assert "Cannot write" in refusal(replace(job, out=job.data), capsys)
