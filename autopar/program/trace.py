@@ -44,8 +44,9 @@ def trace(fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], mesh: A
     plain = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
     try:
         return _trace_on(twin, fn, plain)
-    except (ValueError, TypeError) as error:
-        if not (mesh.explicit_axes and re.search("Explicit|AxisType|axis_types", str(error))):
+    except (AutoparError, ValueError, TypeError) as error:
+        theirs = error.__cause__ if isinstance(error, AutoparError) else error
+        if not (mesh.explicit_axes and re.search("Explicit|AxisType|axis_types", str(theirs))):
             raise
     return _trace_on(mesh.abstract_mesh, fn, types)
 
@@ -67,7 +68,8 @@ def _trace_on(
         except Exception as error:
             if (advice := _advice(error)) is None:
                 raise
-            raise AutoparError(f"{failing_line(error)}: {error} {advice}".strip()) from error
+            cause = str(error).splitlines()[0].rstrip(".")
+            raise AutoparError(f"{failing_line(error)}: {cause}. {advice}".strip()) from error
         jaxpr, captured = compat.open_jaxpr(closed)
         inputs = [value_of(var.aval, Origin()) for var in (*jaxpr.constvars, *jaxpr.invars)]
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
@@ -94,6 +96,8 @@ def _advice(error: Exception) -> str | None:
         )
     if text.startswith("IndexError") and "Tracer" in text:
         return "Use lax.dynamic_slice, or list the argument in static_argnums or static_argnames."
+    if "should match the mesh passed to shard_map" in text:
+        return "Use one mesh for the shard_map and for parallelize."
     is_about_a_spec = "^DuplicateSpecError|^ValueError.*(with_sharding_constraint|Resource axis)"
     return "" if re.search(is_about_a_spec, text, re.DOTALL) else None
 
