@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from autopar.errors import AutoparError
 
+PyTreeDef = Any  # JAX's own class has no type information
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
@@ -141,7 +141,7 @@ class Call:
 
     def donated(self, selection: Selection) -> list[Subtree]:
         args, kwargs = Subtree(self.tree, 0).children()
-        count, names = len(self.positions) + len(self.static.args), kwargs.tree.node_data()[1]  # type: ignore[index]
+        count, names = len(self.positions) + len(self.static.args), kwargs.tree.node_data()[1]
         chosen = [selection.has_position(position, count) for position in self.positions]
         chosen += [name in selection.names for name in names]
         trees = (*args.children(), *kwargs.children())

@@ -37,11 +37,14 @@ class Executable:
 
         def parallelized(*args: Any, **kwargs: Any) -> Any:
             leaves = jax.tree.leaves(split_static(args, kwargs, static)[:2])
-            return tree.unflatten(map(_with_weakness, run(*leaves, *traced.captured), types))
+            results = run(*leaves, *traced.captured)
+            return jax.tree.unflatten(tree, map(_with_weakness, results, types))
 
         parallelized.__name__ = getattr(request.fn, "__name__", parallelized.__name__)
         count = len(self.call.positions) + len(self.call.static.args)
-        options = {"in_shardings": self.plan.in_shardings} if self.places_arguments else {}
+        options: dict[str, Any] = {}
+        if self.places_arguments:
+            options["in_shardings"] = self.plan.in_shardings
         return jax.jit(
             parallelized,
             out_shardings=self.plan.out_shardings,
@@ -50,7 +53,7 @@ class Executable:
             donate_argnums=[i for i in range(count) if request.donate.has_position(i, count)],
             donate_argnames=request.donate.names,
             keep_unused=True,
-            **options,  # type: ignore[arg-type]
+            **options,
         )
 
     def misplaced(self, leaves: Sequence[Any]) -> list[int]:
@@ -60,7 +63,7 @@ class Executable:
             if isinstance(leaf, jax.core.Tracer):
                 return True
             if not isinstance(leaf, jax.Array):
-                # jit moves a host array faster, but compiles again if a result then takes its place.
+                # jit moves a host array faster, but compiles again when a result takes its place.
                 may_be_state = (given.shape, given.dtype) in self._result_types
                 return self.places_arguments and sharding.is_fully_addressable and not may_be_state
             alike = getattr(leaf.sharding, "mesh", None) == sharding.mesh

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -27,11 +26,11 @@ from autopar.planning.hardware import Hardware
 
 _RECENT_CALLS = 16
 _NO_STATIC = Static()
-_ON_DEVICE = operator.attrgetter("aval", "sharding")
-_READERS: dict[type, Callable[[Any], Any]] = {np.ndarray: operator.attrgetter("shape", "dtype")}
+_ARRAY_TYPES: set[type] = set()  # JAX does not export its concrete classes
 
 
-class _Recent(NamedTuple):
+@dataclass(slots=True)
+class _Recent:
     key: tuple[Any, ...]
     executable: Executable
     misplaced: list[int]
@@ -46,16 +45,16 @@ class Parallelized:
         functools.update_wrapper(self, request.fn, updated=())
         self._request, self._static, self._options = request, static, options
         self._executables: dict[Any, list[Executable]] = {}
-        self._recent: deque[_Recent] = deque(maxlen=_RECENT_CALLS)
+        self._recent: tuple[_Recent, ...] = ()  # replaced whole, since threads may share it
         self._agreed: set[Executable] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         dynamic, static = self._split(args, kwargs)
         leaves, tree = jax.tree.flatten(dynamic)
-        # Arrays that come back from a step keep these very objects, so comparing is quick.
         key = (tree, static, _context(), _arrivals(leaves))
         for recent in self._recent:
             if recent.key == key:
+                recent.key = key  # a loop's arrays share these very objects, which compare quickly
                 break
         else:
             recent = self._prepare_call(key, dynamic, static, leaves)
@@ -64,7 +63,7 @@ class Parallelized:
             moved = jax.device_put([leaves[index] for index in recent.misplaced], shardings)
             for index, leaf in zip(recent.misplaced, moved, strict=True):
                 leaves[index] = leaf
-            args, kwargs = static.merge(*tree.unflatten(leaves))
+            args, kwargs = static.merge(*jax.tree.unflatten(tree, leaves))
         return recent.executable.jitted(*args, **kwargs)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
@@ -84,10 +83,12 @@ class Parallelized:
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """JAX's own Lowered. On an AbstractMesh it is for the hardware's platform."""
-        traced = self.trace(*args, **kwargs)
-        if isinstance(self._request.mesh, Mesh):
-            return traced.lower()
-        return traced.lower(lowering_platforms=(self._request.settings.hardware.platform,))
+        is_abstract = not isinstance(self._request.mesh, Mesh)
+        platforms = (hardware_of(self).platform,) if is_abstract else None
+        lowered: jax.stages.Lowered = self.trace(*args, **kwargs).lower(
+            lowering_platforms=platforms
+        )
+        return lowered
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -111,7 +112,7 @@ class Parallelized:
             self._agreed.add(executable)
         recent = _Recent(key, executable, executable.misplaced(leaves))
         if executable.reusable:
-            self._recent.appendleft(recent)
+            self._recent = (recent, *self._recent[: _RECENT_CALLS - 1])
         return recent
 
     def _executable(self, dynamic: tuple[Args, Kwargs], static: Static) -> Executable:
@@ -183,7 +184,7 @@ def _check_can_run(mesh: AnyMesh, leaves: Sequence[Any]) -> None:
 
 def _context() -> tuple[Any, ...]:
     """The settings of JAX that change what a function traces to."""
-    config = jax.config
+    config: Any = jax.config
     return (
         config.jax_enable_x64,
         config.jax_default_matmul_precision,
@@ -193,28 +194,24 @@ def _context() -> tuple[Any, ...]:
 
 
 def _arrivals(leaves: list[Any]) -> list[Any]:
-    """The type and place of every argument. This runs on each call, so it loops in C if it can."""
-    try:
-        return list(map(_ON_DEVICE, leaves))
-    except AttributeError:
-        return [_READERS.get(type(leaf), _arrival)(leaf) for leaf in leaves]
+    """The type and place of every argument. It runs on each call, so `isinstance` is too slow."""
+    return [(x.aval, x.sharding) if type(x) in _ARRAY_TYPES else _arrival(x) for x in leaves]
 
 
 def _arrival(leaf: Any) -> Any:
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return leaf.shape, leaf.dtype, type(leaf)
     if isinstance(leaf, jax.core.Tracer):
         return "tracer", leaf.aval
     if isinstance(leaf, jax.Array):
-        return _READERS.setdefault(type(leaf), _ON_DEVICE)(leaf)
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.shape, leaf.dtype, type(leaf)
+        _ARRAY_TYPES.add(type(leaf))
+        return _arrivals([leaf])[0]
     return type(leaf)
 
 
 def _split_layout(leaf: Any, mesh: AnyMesh) -> Layout | None:
     """How an argument lies, if it is split over this mesh."""
-    sharding = (
-        leaf.aval.sharding if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    )
+    sharding = getattr(leaf.aval if isinstance(leaf, jax.core.Tracer) else leaf, "sharding", None)
     shape = MeshShape.of(mesh)
     if not isinstance(sharding, NamedSharding) or dict(sharding.mesh.shape) != dict(shape):
         return None

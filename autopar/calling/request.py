@@ -100,7 +100,7 @@ class Request:
                 )
         args, kwargs = call.tree.unflatten(self._shardings(specs, schedule.root.inputs))
         out_tree = jax.tree.structure(traced.results)
-        outs = out_tree.unflatten(self._shardings(out_specs, schedule.root.outputs))
+        outs = jax.tree.unflatten(out_tree, self._shardings(out_specs, schedule.root.outputs))
         plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs)
         _warn_of_fallbacks(plan)
         return plan, traced
@@ -110,7 +110,7 @@ class Request:
             args, kwargs = call.static.merge(*call.tree.unflatten(leaves))
             return self.fn(*args, **kwargs)
 
-        def typed(index: int, plain: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def typed(index: int, plain: jax.ShapeDtypeStruct) -> Any:
             spec = pins[index].layout.spec if index in pins else PartitionSpec()
             return plain.update(sharding=NamedSharding(self.mesh.abstract_mesh, spec))
 
@@ -150,6 +150,6 @@ def _read_pins(
 
 def _is_host_index(x: Any) -> bool:
     """Closed-over integers are often an arange, which rules can put to use."""
-    if isinstance(x, jax.core.Tracer) or getattr(x.dtype, "kind", "") not in ("i", "u"):
+    if isinstance(x, jax.core.Tracer) or getattr(x.dtype, "kind", "") not in ("b", "i", "u"):
         return False
     return bool(x.size <= 2**20 and (not isinstance(x, jax.Array) or x.is_fully_addressable))

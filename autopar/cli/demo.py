@@ -58,7 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    say = (lambda *_: None) if args.json else (lambda text: print(text, flush=True))
+    def say(text: str) -> None:
+        if not args.json:
+            print(text, flush=True)
+
     mesh, config = _mesh(devices_at_hand(args.devices)), qwen.preset("tiny")
     rules, batch = RULES.without(*args.without_rule), _batch(config, args.image)
     step, state = train_step(config, learning_rate=1e-3), _random_state(config)

@@ -72,8 +72,6 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for name in COMMANDS:
         source = Path(__file__).with_name(f"{name}.py")
-        if not source.exists():
-            continue
         text = _help_text(ast.get_docstring(ast.parse(source.read_bytes())) or "")
         command = commands.add_parser(name, help=text["description"], **text)
         if name == chosen:
@@ -118,7 +116,7 @@ def _notes_on_stderr() -> Iterator[None]:
     logger.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = show  # type: ignore[assignment]
+            warnings.showwarning = show
             yield
     finally:
         logger.removeHandler(handler)
@@ -127,7 +125,7 @@ def _notes_on_stderr() -> Iterator[None]:
 
 def _place_in_users_code(error: Exception) -> str | None:
     """The last line that ran outside autopar, Python and installed libraries."""
-    libraries = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "platstdlib"))]
+    libraries = [Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
         installed = {"site-packages", "dist-packages"} & set(path.parts)

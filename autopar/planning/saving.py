@@ -78,8 +78,8 @@ def load_plan(path: str | os.PathLike[str]) -> SavedPlan:
         raise AutoparError(f"{path} is not a plan. Plan.save(path) writes one.")
     if (version := content.pop("version", None)) != VERSION:
         raise AutoparError(
-            f"{path} has plan format version {version}, and this autopar reads version {VERSION}. "
-            "Upgrade autopar, or plan again."
+            f"{path} has plan format version {version!r}, and this autopar reads version "
+            f"{VERSION}. Upgrade autopar, or plan again."
         )
     if content.pop("checksum", None) != _checksum(content):
         raise AutoparError(f"{path} is damaged: it does not match its checksum. Plan again.")

@@ -1,5 +1,7 @@
 """A mistake gets an AutoparError that names the place, the sizes and the fix."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +57,11 @@ BAD_OPTIONS = [
 def test_bad_options(mesh, options, message):
     with pytest.raises(ap.AutoparError, match=message):
         ap.parallelize(mlp, mesh, **options).plan(PARAMS, X)
+
+
+def test_hardware_on_an_unknown_platform():
+    with pytest.raises(ap.AutoparError, match=r"cpu, cuda, rocm or tpu.*'GPU'"):
+        dataclasses.replace(ap.Hardware.preset("h100"), platform="GPU")
 
 
 def test_dimension_that_does_not_divide(mesh):

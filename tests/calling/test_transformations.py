@@ -42,10 +42,18 @@ def test_closed_over_tracers_are_not_cached(mesh):
     assert_same(jax.jit(lambda scale, x: outer(scale + 1, x))(2.0, X), 3 * X)
 
 
+def test_inside_another_parallelized_function(any_mesh):
+    inner = ap.parallelize(mlp, any_mesh, MEGATRON)
+    outer = ap.parallelize(lambda params, x: inner(params, x) + 1, any_mesh, (None, P("model")))
+    if any_mesh.explicit_axes:
+        with pytest.raises(ap.AutoparError, match=r"step\.__wrapped__"):
+            outer(PARAMS, X)
+    else:
+        assert_same(outer(PARAMS, X), numpy_mlp() + 1)
+
+
 def test_under_another_mesh_refuses(mesh):
     inner = ap.parallelize(mlp, mesh, MEGATRON)
-    with pytest.raises(ap.AutoparError, match=r"step\.__wrapped__"):
-        ap.parallelize(lambda params, x: inner(params, x) + 1, mesh)(PARAMS, X)
     with jax.set_mesh(make_mesh(x=8)), pytest.raises(ap.AutoparError, match="called under"):
         inner(PARAMS, X)
 
