@@ -22,7 +22,7 @@ ADVICE: dict[CauseKind, str] = {
     "whole dimension": "Split another dimension here, or use an op whose rule can split this one.",
     "size": "Pad the dimension to a multiple of the axis, or use a smaller axis.",
     "conflict": "An axis serves one dimension of an op. FSDP means this; if not, use two axes.",
-    "cost": "Nothing forbids the split. To insist on it, name the op in op_specs.",
+    "cost": "The plan chose this as the cheapest way. To choose otherwise, use op_specs.",
 }
 _HORIZON = 300  # how many uses are searched for a culprit
 
@@ -138,7 +138,7 @@ def _obstacle(schedule: Schedule, use: End, dim: int, axis: str) -> Cause | None
         return conflict(schedule, node, axis)
     size, others = signature.factors[factors[0]].size, placement.choice[factors[0]]
     if axis not in others and size % (ways := schedule.mesh.ways((*others, axis))):
-        return Cause("size", node, f"size: {describe(node)} cannot split {what} {ways} ways")
+        return Cause("size", node, f"{describe(node)} cannot split {what} {ways} ways")
     return None
 
 

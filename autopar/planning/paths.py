@@ -78,15 +78,17 @@ class Trail:
         return None
 
     def why_left(self, move: Move) -> Cause:
-        """A split that the plan made itself, on the way to a pinned result, was not forced off."""
+        """A split that no pin asked for is the plan's own trade, wherever it has to end."""
         dim = move.step.before.dim_of(self.axis)
         assert dim is not None
         cause = why_moved(self.schedule, move.wanted_by, dim, self.axis)
-        at_the_end = cause.kind == "pin" and cause.node.role in ("argument", "result")
-        if at_the_end and not self.pin_behind(move.inputs[0].value):
+        if cause.kind == "pin" and cause.node.role in ("argument", "result"):
             text = f"cost: it is cheaper to compute {describe(cause.node)} in parts, then gather it"
-            return Cause("cost", cause.node, text)
-        return cause
+        elif cause.kind in ("whole dimension", "size"):
+            text = f"cost: the split pays, though {cause.text}"
+        else:
+            return cause
+        return cause if self.pin_behind(move.inputs[0].value) else Cause("cost", cause.node, text)
 
     def why_absent(self, value: Value, uses: Iterable[End]) -> Cause:
         """Why a value is made without the axis: what comes after it, or what came before."""
@@ -100,7 +102,7 @@ class Trail:
         if cause := next(refusals, earlier):
             return cause
         if not dims:
-            text = f"size: no dimension of {value} from {describe(maker)} splits {ways} ways"
+            text = f"no dimension of {value} from {describe(maker)} splits {ways} ways"
             return Cause("size", maker, text)
         if cause := next((c for c in later if c.kind == "conflict"), None):
             return cause

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -132,7 +133,8 @@ def _likeness(finding: Finding) -> tuple[str, ...]:
     """Types and layouts must be equal. Names may differ in their numbers."""
     moved = finding.value.partition(" of ")[0].partition(" from ")[0]
     text = "\n".join([finding.scope, finding.value, finding.reason])
-    return finding.op, finding.source, moved, skeleton(text)
+    positions = re.findall(r"(?:dimension|operand) \d+", finding.reason)
+    return finding.op, finding.source, moved, skeleton(text), *positions
 
 
 def _merged(group: Sequence[Finding]) -> Finding:

@@ -14,6 +14,7 @@ from autopar.report.hlo import CompiledCollective, Statement, compiled_collectiv
 from autopar.report.names import grouped
 
 _ORDER = r"\(?\[([\d,]+)\](?:T\(([\d,]+)\))?"  # an iota, reshaped and perhaps transposed
+_PLUMBING = re.compile(r"while|body|cond|branch_\d+_fun|closed_call|checkpoint|rematted_\w+")
 
 
 class Inserted(NamedTuple):
@@ -26,10 +27,6 @@ class Inserted(NamedTuple):
     value: str
     source: str  # empty if XLA kept none
     op: str
-
-    @property
-    def label(self) -> str:
-        return f"{self.kind}({'+'.join(self.axes)})" if self.axes else self.kind
 
 
 def inserted(hlo: str, mesh: MeshShape) -> list[Inserted]:
@@ -86,9 +83,12 @@ def _unescaped(text: str) -> str:
 
 
 def _op_name(statement: Statement) -> str:
+    """With the user's scopes, but not those that JAX adds."""
     found = re.search(r'op_name="((?:[^"\\]|\\.)*)"', statement.rest)
     path = _unescaped(found[1]) if found else ""
-    return path.rpartition("/")[2] + (" (backward)" if "transpose(" in path else "")
+    parts = re.sub(r"jit\([^()]*\)|\w+\(|\)", "", path).split("/")
+    kept = (part for part in parts if part and "->" not in part and not _PLUMBING.fullmatch(part))
+    return "/".join(kept) + (" (bwd)" if "transpose(" in path else "")
 
 
 def _axes(collective: CompiledCollective, mesh: MeshShape) -> Axes:

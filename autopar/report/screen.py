@@ -84,7 +84,8 @@ def peak(subject: Subject) -> str:
 
 
 def memory(subject: Subject) -> str:
-    by_kind = subject.figures["memory_by_kind"]
+    least = subject.figures["peak_bytes"] / 1000
+    by_kind = {kind: n for kind, n in subject.figures["memory_by_kind"].items() if n >= least}
     return _breakdown(f"Memory   {peak(subject)} at the peak", by_kind)
 
 
@@ -103,16 +104,16 @@ def arguments(subject: Subject, most: int = _ARGUMENTS) -> list[str]:
     return [heading, *columns(cells, right=2)] if rows else []
 
 
-def collectives(subject: Subject, most: int = _COLLECTIVES, name: str = "Collectives") -> list[str]:
+def collectives(subject: Subject, most: int = _COLLECTIVES) -> list[str]:
     rows = digest.collectives(subject.collectives)
     if not rows:
-        return [f"{name}: none"]
+        return ["Collectives: none"]
     cells = (
         (format_seconds(c.seconds), format_bytes(c.bytes), f"{c.times}x", f"{what} {c.value}")
         for c in rows[:most]
         for what in [f"{c.kind}({'+'.join(c.axes)})"]
     )
-    lines = [_heading(name, most, rows, "the dearest")]
+    lines = [_heading("Collectives", most, rows, "the dearest")]
     for line, row in zip(columns(cells, right=3), rows, strict=False):
         lines += [line, f"      {blame(row)}"]
     return lines

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ from autopar.errors import AutoparError
 from autopar.layouts.mesh import MeshShape
 from autopar.parallel import parallelize
 from autopar.plan import Plan
+from autopar.planning.findings import Collective
 from autopar.program.source import short
-from autopar.report import digest, screen
+from autopar.report import digest
 from autopar.report.hlo import compiled_bytes
 from autopar.report.inserted import Inserted, inserted
 from autopar.report.text import columns, wrapped
@@ -49,31 +50,36 @@ class Audit:
         }
 
     def __repr__(self) -> str:
-        rows = [
-            (format_bytes(c.bytes), f"{c.times}x", c.label, c.value, short(c.source) or "?", c.op)
-            for c in self.collectives[:_ROWS]
+        totals = [
+            (format_bytes(self.xla_bytes), "under jax.jit"),
+            (format_bytes(self.autopar_bytes), "under autopar, with the same shardings"),
         ]
-        shown = f" (the largest {_ROWS} of {len(self.collectives)})" * bool(
-            self.collectives[_ROWS:]
-        )
+        planned = sorted(digest.collectives(self.plan.collectives), key=lambda row: -row.bytes)
         lines = [
             f"On {MeshShape.of(self.plan.mesh)}, each device sends in one call, as compiled:",
-            *columns(
-                [
-                    (format_bytes(self.xla_bytes), "under jax.jit"),
-                    (format_bytes(self.autopar_bytes), "under autopar, with the same shardings"),
-                ],
-                right=1,
-            ),
-            "",
-            f"XLA's collectives{shown}, with one device's operand" if rows else "XLA inserts none.",
-            *columns(rows, right=2),
-            "",
-            *screen.collectives(self.plan._subject, _ROWS, "autopar's collectives, as forecast"),
+            *columns(totals, right=1),
+            *_table("XLA's collectives, with one device's operand", self.collectives),
+            *_table("autopar's, as forecast, with the whole value", planned),
         ]
         if self.plan.hardware.platform == "cpu" and _has_narrow_floats(self.plan):
             lines += ["", "XLA for CPU may send 16-bit floats as float32, in both programs."]
         return "\n".join(wrapped(lines))
+
+
+def _table(title: str, rows: Sequence[Inserted | Collective]) -> list[str]:
+    cells = (
+        (
+            format_bytes(row.bytes),
+            f"{row.times}x",
+            f"{row.kind}({'+'.join(row.axes)})",
+            row.value.partition(" ")[0],
+            short(row.source) or "?",
+            row.op if isinstance(row, Inserted) else f"{row.scope}/{row.op}".lstrip("/"),
+        )
+        for row in rows[:_ROWS]
+    )
+    shown = f" (the largest {_ROWS} of {len(rows)})" if rows[_ROWS:] else "" if rows else ": none"
+    return ["", title + shown, *columns(cells, right=2)]
 
 
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:

@@ -107,4 +107,4 @@ def _unconstrained(item: Any) -> Any:
         else eqn.replace(params={key: _unconstrained(x) for key, x in eqn.params.items()})
         for eqn in item.eqns
     ]
-    return item.replace(eqns=eqns)
+    return item.replace(eqns=eqns)  # type: ignore[no-untyped-call]

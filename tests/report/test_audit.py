@@ -38,14 +38,18 @@ def test_combined_sums_keep_their_own_lines():
 
 def test_a_jitted_function_with_static_keyword_and_unused_arguments():
     def fn(trips, x, unused, *, w):
-        return lax.scan(lambda x, _: (jnp.tanh(x @ w) @ w.T, None), x, length=trips)[0]  # the loop
+        @jax.named_scope("mlp")
+        def layer(x, _):
+            return jnp.tanh(x @ w) @ w.T, None  # the loop
+
+        return lax.scan(layer, x, length=trips)[0]
 
     mesh = jax.make_mesh((2, 4), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     jitted = jax.jit(fn, static_argnums=0, out_shardings=NamedSharding(mesh, P("data")))
     x, w = placed(mesh, P("data"), 8, 16), placed(mesh, P(None, "model"), 16, 256)
     found = ap.audit(jitted, 5, x, 1.0, w=w)
     (row,) = found.collectives
-    assert (row.times, row.axes) == (5, ("model",))
+    assert (row.times, row.axes, row.op) == (5, ("model",), "mlp/dot_general")
     assert row.source.endswith(line_of(__file__, "the loop"))
     assert found.plan.collectives[0].source == row.source
     assert found.autopar_bytes == found.plan.wire_bytes == row.bytes

@@ -4,6 +4,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
@@ -244,6 +245,18 @@ def test_a_dimension_that_a_rule_keeps_whole_is_a_loss():
     op = ap.custom_op(ap.Rule("a -> a", whole=["a"]), name="kernel")(jnp.sort)
     (loss,) = plan_of(lambda x: op(jnp.sin(x)), (8,), in_specs=P("data")).losses
     assert (loss.cause, loss.op) == ("whole dimension", "kernel")
+
+
+def test_the_end_of_a_split_that_the_plan_chose_is_a_trade():
+    op = ap.custom_op(ap.Rule("a b -> a b", whole=["a", "b"]), name="kernel")(jnp.sort)
+    mesh, big = jax.sharding.AbstractMesh((4,), ("data",)), np.ones((1024, 1024), np.float32)
+    loss = ap.parallelize(lambda x: op(x @ x), mesh, hardware="cpu").plan(big).losses[-1]
+    assert (loss.cause, loss.op) == ("cost", "kernel") and "whole" in loss.reason
+
+
+def test_a_size_that_the_axis_does_not_divide_is_a_loss():
+    (loss,) = plan_of(lambda x: x.reshape(2, 6), (12,), in_specs=P("model")).losses
+    assert (loss.cause, loss.op) == ("size", "reshape") and "4 ways" in loss.reason
 
 
 def test_a_pinned_result_is_a_loss():
