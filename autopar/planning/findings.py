@@ -37,7 +37,10 @@ class Collective:
 
 @dataclass(frozen=True)
 class Loss:
-    """A value stops being split over `axis`. `op`, `scope` and `source` are the culprit's."""
+    """A value stops being split over `axis`. `op`, `scope` and `source` are the culprit's.
+
+    `bytes` is all that the gather sends, also when it loses other axes along with this one.
+    """
 
     axis: str
     op: str

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sized
 from importlib import resources
 
@@ -47,7 +48,7 @@ class _Report:
 
     def html(self) -> Markup:
         subject = self.subject
-        scopes = "The share of each scope's compute that each axis splits. The rest is repeated."
+        scopes = "The share of each scope's op time that each axis splits. The rest is repeated."
         model = _section(
             "The model", tag("p", scopes), scope_tree(subject, self.palette, self.whole)
         )
@@ -95,8 +96,8 @@ class _Report:
 
     def _parts(self, parts: Mapping[str, int]) -> Content:
         def coloured(name: str) -> Content:
-            axes, known = name.split("+"), self.subject.schedule.mesh.axes
-            return [self.palette.chip(axis) for axis in axes] if axes[0] in known else name
+            words, axes = re.split(r"(\+)", name), self.subject.schedule.mesh.axes
+            return [self.palette.chip(word) if word in axes else word for word in words]
 
         return [
             [", " if index else "", coloured(name), f" {format_bytes(size)}"]
@@ -121,7 +122,7 @@ class _Report:
         rows = digest.arrays(
             subject, [*digest.named_arguments(subject), *digest.named_results(subject)]
         )
-        rows = rows[: min(self.most, _MOST_MAPS)]
+        rows = sorted(rows, key=lambda row: -row.value.nbytes)[: min(self.most, _MOST_MAPS)]
         options = (tag("option", listed(row.names)) for row in rows)
         maps = (
             tag(
@@ -168,11 +169,10 @@ class _Report:
                 )
                 for loss in group[: self.most]
             )
-            sent = format_bytes(sum(loss.bytes for loss in group))
             parts.append(
                 tag(
                     "details",
-                    tag("summary", f"{group[0].cause}: {count_of(len(group), 'kind')}, {sent}"),
+                    tag("summary", f"{group[0].cause}: {count_of(len(group), 'kind')}"),
                     tag("p", group[0].advice),
                     tag("div.scroll", table(("sent", "axis", "value", "reason"), rows, figures=1)),
                     self._left_out(group),

@@ -52,10 +52,8 @@ def memory_timeline(subject: Subject) -> Markup:
             tag("path.held", d=f"M0 {y(0)}V{y(arguments)}H{_WIDTH}V{y(0)}Z"),
             level("peak", usage.peak, at_left=True),
             level("limit", limit, at_left=False) if shows_limit else "",
-            tag("text", f"arguments {format_bytes(arguments)}", x=2, y=_HEIGHT - 4),
-            tag("text", "| backward", x=min(max(turn, 150), _WIDTH), y=_HEIGHT - 4)
-            if turn >= 150
-            else "",
+            tag("text", f"arguments {format_bytes(arguments)}", x=2, y=y(0) - 4),
+            tag("text", "| the backward pass starts", x=turn, y=_HEIGHT - 4) if turn else "",
             viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
             role="img",
             aria_label=f"Memory over one step, with a peak of {format_bytes(usage.peak)}",

@@ -55,7 +55,7 @@ def scope_tree(subject: Subject, palette: Palette, with_ops: bool) -> Markup:
         "div.line.head",
         tag("span.name", "scope"),
         (tag("span.share", palette.chip(axis)) for axis in axes),
-        tag("span.figure", "compute"),
+        tag("span.figure", "op time"),
         tag("span.figure", "sent"),
     )
     return tag("div.tree", heading, _Painter(subject, palette, with_ops).scope(root, depth))

@@ -125,7 +125,9 @@ def _losses(subject: Subject, most: int) -> list[str]:
         return ["Lost splits: none"]
     by_cause = grouped(rows, lambda loss: loss.cause)
     counts = ", ".join(f"{group[0].cause} {len(group)}" for group in by_cause)
-    return [f"Lost splits, by cause: {counts}", *loss_lines(rows[:most])]
+    # A gather over several axes loses each of them, and is shown for the first.
+    distinct = [group[0] for group in grouped(rows, lambda loss: (loss.value, loss.source))]
+    return [f"Lost splits, by cause: {counts}", *loss_lines(distinct[:most])]
 
 
 def loss_lines(rows: Sequence[Loss]) -> list[str]:
