@@ -14,8 +14,10 @@ from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
 from autopar.ops import cumulative
-from autopar.program.ir import Op
+from autopar.ops.primitive import as_axis
+from autopar.program.ir import Op, Value
 from autopar.rules.ordering import along, derivative_call, pick_rule
+from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, Stretch, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, signature
 from autopar.spmd.site import Site
@@ -78,14 +80,36 @@ def _scan_local(site: Site, x: Array, combine: Combine) -> State:
     return prepend(prefix, scanned, earlier_devices > 0)
 
 
-def _scan_rule(combine: Combine, *, linear: bool = False, call: Any = None) -> Rule:
+def _scan_backwards(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """Scanning a reversed array is scanning backwards. The reversal moves on, to meet its undoing."""
+    flip, primitive = op.operands[0].producer, op.primitive
+    if not (flip and primitive and flip.name == "rev" and "reverse" in op.params):
+        return None
+    dims = flip.params["dimensions"]
+    if op.params["axis"] not in dims or not rewriter.may_restate(flip):
+        return None
+    params = op.params | {"reverse": not op.params["reverse"]}
+    return rewriter.call(
+        lambda x: lax.rev(primitive.bind(x, **params), dims), flip.operands, op.origin
+    )
+
+
+def _counting_back(scan: Callable[..., Array]) -> Callable[..., Array]:
+    """For `infer`: lax's function, taking a negative axis too."""
+    return lambda x, axis=0, **params: scan(x, as_axis(scan.__name__, axis, x.shape), **params)
+
+
+def _scan_rule(
+    notation: str, combine: Combine, call: Callable[..., Any], *, linear: bool = False
+) -> Rule:
     return builtin(
-        f"a n -> a n{', a n' if call else ''}  [n: exchange{', linear' if linear else ''}]",
+        f"{notation}  [n: exchange{', linear' if linear else ''}]",
         lambda op: _derive(op, linear=linear),
         local=lambda site, x: _scan_local(site, x, combine),
         exchange=_scan_exchange,
         call=call,
-        stretch=Stretch(),
+        rewrite=_scan_backwards,
+        stretch=Stretch(masks="sum" if linear else None),
     )
 
 
@@ -134,11 +158,15 @@ def _gradient_rule(primitive: Any) -> Rule:
 
 
 RULES = {
-    "cumsum": _scan_rule(_plain(operator.add), linear=True),
-    "cumprod": _scan_rule(_plain(operator.mul)),
-    "cumlogsumexp": _scan_rule(_plain(jnp.logaddexp)),
-    "cummax": _scan_rule(_extreme(operator.ge), call=ops.cummax),
-    "cummin": _scan_rule(_extreme(operator.le), call=ops.cummin),
+    "cumsum": _scan_rule(
+        "a n -> a n", _plain(operator.add), _counting_back(lax.cumsum), linear=True
+    ),
+    "cumprod": _scan_rule("a n -> a n", _plain(operator.mul), _counting_back(lax.cumprod)),
+    "cumlogsumexp": _scan_rule(
+        "a n -> a n", _plain(jnp.logaddexp), _counting_back(lax.cumlogsumexp)
+    ),
+    "cummax": _scan_rule("a n -> a n, a n", _extreme(operator.ge), ops.cummax),
+    "cummin": _scan_rule("a n -> a n, a n", _extreme(operator.le), ops.cummin),
     "cummax_grad": _gradient_rule(cumulative.cummax_grad_p),
     "cummin_grad": _gradient_rule(cumulative.cummin_grad_p),
     "cummax_jvp": pick_rule(derivative_call(cumulative.cummax_jvp_p)),

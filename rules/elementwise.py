@@ -8,8 +8,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from autopar.program.ir import Op, Value
+from autopar.rules.rewrites.fusion import join_disjoint
 from autopar.spmd.rule import Rule, Stretch, builtin
 from autopar.spmd.signature import Label, Signature, signature
 
@@ -46,6 +48,17 @@ def _all(op: Op) -> Groups:
     return [range(len(op.operands))]
 
 
+def high_product(a: Array, b: Array) -> Array:
+    """lax.mulhi, from half words. JAX 0.10 cannot compile that op inside shard_map."""
+    half, unsigned = 4 * a.dtype.itemsize, jnp.dtype(f"uint{8 * a.dtype.itemsize}")
+    x, y = a.astype(unsigned), b.astype(unsigned)
+    (x_high, x_low), (y_high, y_low) = (jnp.divmod(word, 1 << half) for word in (x, y))
+    middle = x_high * y_low + (x_low * y_low >> half)
+    carry = (x_low * y_high + middle % (1 << half)) >> half
+    high = (x_high * y_high + (middle >> half) + carry).astype(a.dtype)
+    return high - jnp.where(a < 0, b, 0) - jnp.where(b < 0, a, 0)
+
+
 def _numerator(op: Op) -> Groups:
     return [[0]] if jnp.issubdtype(op.results[0].dtype, jnp.inexact) else []
 
@@ -54,12 +67,12 @@ _NONLINEAR = """
     abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
     cbrt ceil clamp clz cos cosh cospi digamma eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor
     fma fmuladd igamma igamma_grad_a igammac integer_pow is_finite le_to lgamma log log1p log2
-    log2p1 logistic lt_to mulhi nextafter not one_minus_square polygamma polynomial
+    log2p1 logistic lt_to nextafter not one_minus_square polygamma polynomial
     population_count pow random_gamma_grad reduce_precision regularized_incomplete_beta round rsqrt
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
     tanpi zeta
 """
-_LINEAR = "add_any complex conj copy imag name real stage stop_gradient"
+_LINEAR = "complex conj copy imag name real stage stop_gradient"
 # With these, and the linear ops below, programs work out indices: `(arange(n) + 1) % n`.
 _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},
@@ -75,10 +88,12 @@ RULES = {
     **dict.fromkeys(_NONLINEAR.split(), elementwise()),
     **dict.fromkeys(_LINEAR.split(), elementwise("... -> ...  [linear]", _all)),
     "add": elementwise(_SUM, _all, operator.add),
+    "add_any": elementwise(_SUM, _all, rewrite=join_disjoint),
     "sub": elementwise(_SUM, _all, operator.sub),
     "neg": elementwise("... -> ...  [linear]", _all, operator.neg),
     **{name: elementwise(evaluate=function) for name, function in _INDEX_ARITHMETIC.items()},
     "mul": elementwise("..., ... -> ...  [linear in 0; in 1]", lambda op: [[0], [1]], operator.mul),
+    "mulhi": elementwise(local=lambda site, a, b: high_product(a, b)),
     "div": elementwise("..., ... -> ...  [linear in 0]", _numerator),
     "select_n": elementwise(
         "..., ..., ... -> ...  [linear in the cases]",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,11 +15,13 @@ from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature
 
 
-def _over_batches(core_rank: int) -> Rule:
+def _over_batches(core_rank: int, **behaviour: Any) -> Rule:
     """`core_rank` is that of one problem's first operand."""
     core = " _" * core_rank
     return builtin(
-        f"...{core} -> ...{core}", lambda op: batched(op, op.operands[0].ndim - core_rank)
+        f"...{core} -> ...{core}",
+        lambda op: batched(op, op.operands[0].ndim - core_rank),
+        **behaviour,
     )
 
 
@@ -59,12 +62,13 @@ def _one_dimension_at_a_time(op: Op, rewriter: Rewriter) -> list[Value] | None:
 
 
 _ON_MATRICES = """
-    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
+    cholesky cholesky_update eig eigh geqp3 hessenberg householder_product lu ormqr qr schur
     svd symmetric_product tridiagonal
 """
 
 RULES = {
     **dict.fromkeys(_ON_MATRICES.split(), _over_batches(2)),
+    "geqrf": _over_batches(2, call=lambda a: jnp.linalg.qr(a, "raw")),
     "lu_pivots_to_permutation": _over_batches(1),
     "tridiagonal_solve": _over_batches(1),
     "triangular_solve": builtin("... _ _, ... _ n -> ... _ n", _triangular_solve),

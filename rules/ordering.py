@@ -12,6 +12,7 @@ from jax import Array, lax
 from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
+from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.program.ir import Op
 from autopar.spmd.rule import Rule, builtin
@@ -118,7 +119,17 @@ def pick_rule(call: Callable[..., Any]) -> Rule:
 
 def derivative_call(primitive: Any) -> Callable[..., Any]:
     """For `infer`: a derivative's primitive, taking a negative axis as its forward op does."""
-    return lambda x, y, axis=-1, **params: primitive.bind(x, y, axis=axis % x.ndim, **params)
+
+    def call(x: Array, y: Array, axis: int = -1, **params: Any) -> Any:
+        axis = as_axis(primitive.name, axis, x.shape)
+        return primitive.bind(jnp.atleast_1d(x), jnp.atleast_1d(y), axis=axis, **params)
+
+    return call
+
+
+def _topk_grad(g: Array, indices: Array, *, size: int, axis: int = -1, **_: Any) -> Any:
+    """`size` is the length of the axis. The forward op's other attributes change nothing here."""
+    return derivative_call(topk_grad_p)(g, indices, axis, size=size)
 
 
 RULES = {
@@ -134,7 +145,7 @@ RULES = {
         "a _, a _ -> a n  [linear in 0]",
         _scatter_back,
         local=_scatter_back_local,
-        call=derivative_call(topk_grad_p),
+        call=_topk_grad,
     ),
     "topk_jvp": pick_rule(derivative_call(topk_jvp_p)),
 }

@@ -12,7 +12,7 @@ from jax.extend.random import threefry2x32_p
 
 from autopar.exchange.device import is_key
 from autopar.program.ir import Op
-from autopar.rules.elementwise import elementwise, elementwise_signature
+from autopar.rules.elementwise import elementwise, elementwise_signature, high_product
 from autopar.rules.shapes import common_leading_dims
 from autopar.spmd.rule import builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
@@ -63,7 +63,9 @@ def _positions(site: Site, first_dim: int) -> tuple[Array, Array]:
         term = index * stride_low
         low += term
         if math.prod(whole[first_dim:]) > 2**32:
-            high += index * stride_high + lax.mulhi(index, stride_low) + (low < term)
+            high += (
+                index * stride_high + high_product(index, jnp.asarray(stride_low)) + (low < term)
+            )
     return high, low
 
 
@@ -78,10 +80,13 @@ RULES = {
     "random_gamma": _PER_KEY,
     "random_poisson": _PER_KEY,
     "raw_bits": _PER_KEY,
-    "random_wrap": builtin("... _ -> ...", common_leading_dims, fuses=True),
-    "random_unwrap": builtin("... -> ... _", common_leading_dims, fuses=True),
-    **dict.fromkeys(
-        ("random_clone", "threefry2x32", "threefry4x32", "philox2x32", "philox4x32"), elementwise()
+    "random_wrap": builtin(
+        "... _ -> ...", common_leading_dims, call=jax.random.wrap_key_data, fuses=True
     ),
+    "random_unwrap": builtin(
+        "... -> ... _", common_leading_dims, call=jax.random.key_data, fuses=True
+    ),
+    "random_clone": elementwise(call=jax.random.clone),
+    **dict.fromkeys(("threefry2x32", "threefry4x32", "philox2x32", "philox4x32"), elementwise()),
     "rng_bit_generator": _ONE_STREAM,
 }

@@ -15,8 +15,8 @@ from autopar.layouts.layout import Reduction
 from autopar.layouts.mesh import Axes
 from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
-from autopar.rules.ordering import derivative_call
 from autopar.program.ir import Op
+from autopar.rules.ordering import derivative_call
 from autopar.spmd.rule import Rule, Stretch, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site

@@ -116,6 +116,12 @@ def common_leading_dims(op: Op) -> Signature:
     return batched(op, min(value.ndim for value in (*op.operands, *op.results)))
 
 
+def _literal(site: Site) -> Any:
+    """As plain NumPy, since JAX's own literals carry the mesh on which they were traced."""
+    value = site.op.params["value"]
+    return value if isinstance(value, Array) else np.asarray(value, site.op.results[0].dtype)
+
+
 def _empty(site: Site) -> Array:
     return jnp.zeros(site.result_shape(), site.op.results[0].dtype)
 
@@ -126,7 +132,7 @@ RULES = {
     "literal": builtin(
         "-> _",
         whole_signature,
-        local=lambda site: [site.op.params["value"]],
+        local=_literal,
         evaluate=lambda op: op.params["value"],
         **_MADE,
     ),

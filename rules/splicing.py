@@ -21,7 +21,13 @@ from autopar.layouts.layout import Shape
 from autopar.program.ir import Op
 from autopar.rules.boxes import Boxes, boxes_of, moved_dims
 from autopar.rules.rewrites.framing import frame_uneven_dims
-from autopar.rules.rewrites.fusion import fuse, fuse_or_unstride, is_periodic, merge_shifts
+from autopar.rules.rewrites.fusion import (
+    cancel_reversals,
+    fuse,
+    fuse_or_unstride,
+    is_periodic,
+    merge_siblings,
+)
 from autopar.rules.rewrites.padding import fold_into_padding
 from autopar.spmd.rule import Rewrite, Rule, builtin
 from autopar.spmd.signature import Label, Signature, Split, can_be_summed, signature
@@ -170,6 +176,10 @@ RULES = {
         call=lambda *parts, dimension: lax.concatenate(parts, dimension),
     ),
     "split": _rule("a s -> a s, a s"),
-    "rev": _rule("a s -> a s", evaluate=lambda op, x: np.flip(x, op.params["dimensions"])),
-    "splice": _rule("a s, a s -> a s", passes=(fold_into_padding, frame_uneven_dims, merge_shifts)),
+    "rev": _rule(
+        "a s -> a s", cancel_reversals, evaluate=lambda op, x: np.flip(x, op.params["dimensions"])
+    ),
+    "splice": _rule(
+        "a s, a s -> a s", passes=(fold_into_padding, frame_uneven_dims, merge_siblings)
+    ),
 }

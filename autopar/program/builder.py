@@ -35,6 +35,7 @@ _CALLS = {
     "remat_opt": "fwd_jaxpr",
     "composite": "jaxpr",
     "xla_metadata_call": "jaxpr",
+    "linear_call": "callee",
 }
 _RECOMPUTED = "rematted_computation"
 
@@ -227,6 +228,11 @@ class Builder:
         for x, spec, y in zip(blocks, params["out_specs"], results, strict=True):
             self.add(Op("shard_map_exit", [x], [y], edge, origin, result_pin=pin(spec, y)))
         return results
+
+
+def has_reader(name: str) -> bool:
+    """Whether ops of this name are inlined or recast here, and so need no rule under it."""
+    return name in _CALLS or hasattr(Builder, f"_read_{name}")
 
 
 def value_of(aval: Any, origin: Origin) -> Value:

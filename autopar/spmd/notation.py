@@ -13,7 +13,7 @@ from autopar.program.ir import Op, Value
 from autopar.spmd.signature import Signature, Split, signature
 
 _DIMENSION = re.compile(r"\s*(?:\(([\w ]+)\)|(\.\.\.|\w+))\s*")
-_REST = ("...",)
+REST = ("...",)
 
 Pattern = tuple[tuple[str, ...], ...]
 
@@ -29,6 +29,8 @@ class Notation(NamedTuple):
 
 
 def parse(text: str) -> Notation:
+    if not isinstance(text, str):
+        raise AutoparError(f"A rule is text, as in 'm k, k n -> m n', not {text!r}.")
     sides = text.split("->")
     if len(sides) != 2:
         raise AutoparError(f"The rule {text!r} needs exactly one '->', as in 'm k, k n -> m n'.")
@@ -69,10 +71,12 @@ def apply(
     sizes = _sizes(arrays, values, notation, op)
 
     count = len(op.operands)
-    unsized = [name for dim, _ in _dims(arrays, values) for name in dim if name not in sizes]
-    unsplit = _whole_factors(arrays, values, count, [*whole, *unsized])
+    unsplit = _whole_factors(arrays, values, count, sizes, whole)
     labels = [
-        [[n for n in dim if n not in unsplit and size > 1] for dim, size in _dims([array], [value])]
+        [
+            [n for n in dim if n in sizes and n not in unsplit and size > 1]
+            for dim, size in _dims([array], [value])
+        ]
         for array, value in zip(arrays, values, strict=True)
     ]
     named = [{name for dim in array for name in dim} for array in labels]
@@ -96,14 +100,18 @@ def _dims(arrays: Sequence[Pattern], values: Sequence[Value]) -> list[tuple[tupl
 
 
 def _whole_factors(
-    arrays: Sequence[Pattern], values: Sequence[Value], operands: int, whole: Sequence[str]
+    arrays: Sequence[Pattern],
+    values: Sequence[Value],
+    operands: int,
+    sizes: Mapping[str, int],
+    whole: Sequence[str],
 ) -> set[str]:
     """Those so declared; those that no operand has, since the op could not tell its share of
     them; and all that are minor to any of these in a group."""
     dims = [dim for dim, _ in _dims(arrays, values)]
     given = _dims(arrays[:operands], values[:operands])
     known = {name for dim, size in given if size > 1 for name in dim}
-    found = {"_", *whole} | {name for dim in dims for name in dim if name not in known}
+    found = {"_", *whole} | (set(sizes) - known)
     for _ in dims:
         found |= {
             n for dim in dims for i, major in enumerate(dim) if major in found for n in dim[i:]
@@ -113,8 +121,8 @@ def _whole_factors(
 
 def _spell_out(pattern: Pattern, value: Value, notation: Notation, op: Op) -> Pattern:
     """Replaces `...` by one factor for each batch dimension, aligned on the right."""
-    if _REST in pattern and (extra := value.ndim - len(pattern) + 1) >= 0:
-        at = pattern.index(_REST)
+    if REST in pattern and (extra := value.ndim - len(pattern) + 1) >= 0:
+        at = pattern.index(REST)
         return (*pattern[:at], *((f"...{i}",) for i in range(extra, 0, -1)), *pattern[at + 1 :])
     if len(pattern) != value.ndim:
         raise AutoparError(
@@ -124,18 +132,29 @@ def _spell_out(pattern: Pattern, value: Value, notation: Notation, op: Op) -> Pa
     return pattern
 
 
-def _sizes(
-    arrays: Sequence[Pattern], values: Sequence[Value], notation: Notation, op: Op
-) -> dict[str, int]:
-    # A dimension of size 1 broadcasts.
-    dims = [(dim, size) for dim, size in _dims(arrays, values) if "_" not in dim and size != 1]
+def solve_sizes(dims: Sequence[tuple[tuple[str, ...], int]]) -> dict[str, int]:
+    """The size of each factor that these dimensions determine. A dimension of size 1 broadcasts."""
     sizes: dict[str, int] = {}
     for _ in dims:
         for dim, size in dims:
-            if len(unknown := [name for name in dim if name not in sizes]) == 1:
+            unknown = [name for name in dim if name not in sizes]
+            if len(unknown) == 1 and "_" not in dim and size != 1:
                 sizes[unknown[0]] = size // max(math.prod(sizes.get(name, 1) for name in dim), 1)
+    return sizes
+
+
+def _sizes(
+    arrays: Sequence[Pattern], values: Sequence[Value], notation: Notation, op: Op
+) -> dict[str, int]:
+    dims = _dims(arrays, values)
+    of_one = {dim[0]: 1 for dim, size in dims if len(dim) == 1 and size == 1}
+    sizes = solve_sizes(dims)
+    sizes = solve_sizes(
+        [(tuple(n for n in d if n in sizes or n not in of_one), s) for d, s in dims]
+    )
     for dim, size in dims:
-        if any(name not in sizes for name in dim) or math.prod(sizes[n] for n in dim) != size:
+        known = [sizes.get(name, of_one.get(name, 0)) for name in dim]
+        if "_" not in dim and size not in (1, math.prod(known)):
             raise AutoparError(
                 f"The rule {notation.text!r} does not fit {op}: {' '.join(dim)!r} names a "
                 f"dimension of size {size}, but the other dimensions give the sizes {sizes}."

@@ -16,7 +16,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout, Reduction
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.program.ir import Op, Program, Value
-from autopar.spmd import inference, notation
+from autopar.spmd import examples, inference, notation
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.signature import Signature, whole_signature
 from autopar.spmd.site import Site
@@ -30,6 +30,9 @@ class Stretch(NamedTuple):
 
     params: Callable[[Op], dict[str, Any]] = lambda op: {}  # to suit the op's new shapes
     allows: Callable[[Op, Hashable], bool] = lambda op, factor: True
+    masks: Reduction | None = (
+        None  # along an exchange factor too, if spare rows are neutral to this
+    )
 
 
 class Port(NamedTuple):
@@ -115,27 +118,26 @@ class Rule:
 
         `shapes` are tuples or ShapeDtypeStructs. `attributes` are the op's keyword arguments.
         """
-        sites = self._example(MeshShape.of(mesh), shapes, attributes)
-        return inference.forwards(sites, in_specs)
+        return inference.forwards(self._question(MeshShape.of(mesh), shapes, attributes), in_specs)
 
     def infer_reverse(
         self, mesh: AnyMesh, shapes: Sequence[Any], out_specs: Sequence[Any], **attributes: Any
     ) -> tuple[tuple[PartitionSpec, ...], tuple[Layout, ...]]:
         """As `infer`, but from the specs that are wanted of the results."""
-        sites = self._example(MeshShape.of(mesh), shapes, attributes)
-        return inference.backwards(sites, out_specs)
+        question = self._question(MeshShape.of(mesh), shapes, attributes)
+        return inference.backwards(question, out_specs)
 
-    def _example(
+    def _question(
         self, mesh: MeshShape, shapes: Sequence[Any], attributes: Mapping[str, Any]
-    ) -> inference.Options:
+    ) -> inference.Question:
         behaviour = self.behaviour
         if behaviour.ports:
             raise AutoparError(f"{self.name} takes its layouts from its body. Plan a function.")
         if behaviour.derive:
-            op = inference.example_op(self.name, behaviour.call, mesh, shapes, attributes)
+            op = examples.traced_op(self.name, behaviour.call, mesh, shapes, attributes)
         else:
-            op = inference.op_from_notation(self.name, notation.parse(self.notation), shapes)
-        return inference.options(op, signature_of(self, op), behaviour, mesh, shapes)
+            op = examples.described_op(self.name, notation.parse(self.notation), shapes)
+        return inference.ask(op, signature_of(self, op), behaviour, mesh, shapes)
 
     def __repr__(self) -> str:
         notes = [f"{name}: whole" for name in self.whole]
@@ -206,6 +208,11 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
         if isinstance(definition := op.params.get("definition"), CarriesRule):
             return definition.rule_in(self, op)
         rule: Rule = self._items.get(op.name, FALLBACK)
+        if (op.regions or op.primitive is None) and (rule is FALLBACK or not rule.is_builtin):
+            raise AutoparError(
+                f"{op} cannot run without its built-in rule. Start from the built-in table, as in "
+                "rules=ap.RULES | {'my_op': rule}, and leave that rule in it."
+            )
         return rule
 
     def signature_for(self, op: Op) -> Signature:

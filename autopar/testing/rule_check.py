@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +63,7 @@ def check_rule(
     /,
     *args: Any,
     mesh: Mesh,
-    op: str | None = None,
+    op: str | Collection[str] | None = None,
     rules: Mapping[str, Rule] = RULES,
     sample: int | None = None,
     rtol: float | None = None,
@@ -76,7 +76,7 @@ def check_rule(
     A custom op's backward op is checked with it, if it can be differentiated.
 
     Args:
-        op: check only the ops of this name.
+        op: check only the ops of this name, or of these names.
         sample: run at most so many layouts of each op. They are drawn with a fixed seed, so as to
             split every factor.
     """
@@ -85,31 +85,36 @@ def check_rule(
         raise AutoparError(f"check_rule runs the op, so it needs a Mesh of devices, not {mesh!r}.")
     mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
     leaves, tree = jax.tree.flatten(args)
-    graph, captured = _graph(lambda *xs: fn(*tree.unflatten(xs), **kwargs), leaves, mesh, rules)
-    nodes = [node for node in graph.nodes if node.role == "op" and op in (None, node.op.name)]
-    if missing := [node.op for node in nodes if node.is_fallback]:
-        raise AssertionError(f"{missing[0]} has no rule.")
 
-    rng = random.Random(0)
-    trials = [_Trial(node, site) for node in nodes for site in _sites(graph, node, sample, rng)]
-    if not trials:
-        raise AutoparError(
-            f"check_rule found no way to split {op or 'any op'} over {graph.mesh}, so it checked "
-            "nothing. Use sizes that the mesh's axes divide."
+    def check(fn: Callable[..., Any], arrays: Sequence[Any], only: Collection[str] | None) -> int:
+        __tracebackhide__ = True
+        graph, captured = _graph(fn, arrays, mesh, rules)
+        nodes = [node for node in graph.nodes if node.role == "op"]
+        nodes = [node for node in nodes if only is None or node.op.name in only]
+        if missing := [node.op for node in nodes if node.is_fallback]:
+            raise AssertionError(f"{missing[0]} has no rule.")
+        rng = random.Random(0)
+        trials = [_Trial(node, site) for node in nodes for site in _sites(graph, node, sample, rng)]
+        if not trials:
+            return 0
+        values = _on_one_device(graph, [*arrays, *captured])
+        for trial, results in zip(trials, _on_the_mesh(trials, mesh, values), strict=True):
+            for index, (got, value) in enumerate(zip(results, trial.node.op.results, strict=True)):
+                if problem := difference(got, values[value], rtol, atol):
+                    raise trial.fault(f"result {index} {problem}")
+        return len(trials) + sum(
+            check(backward, [values[value] for value in node.op.operands], None)
+            for node in nodes
+            if (backward := backward_of(node.op))
         )
-    values = _on_one_device(graph, [*leaves, *captured])
-    for trial, results in zip(trials, _on_the_mesh(trials, mesh, values), strict=True):
-        for index, (got, value) in enumerate(zip(results, trial.node.op.results, strict=True)):
-            if problem := difference(got, values[value], rtol, atol):
-                raise trial.fault(f"result {index} {problem}")
 
-    count = len(trials)
-    for node in dict.fromkeys(trial.node for trial in trials):
-        if backward := backward_of(node.op):
-            operands = [values[value] for value in node.op.operands]
-            options: dict[str, Any] = {"rules": rules, "sample": sample, "rtol": rtol, "atol": atol}
-            count += check_rule(backward, *operands, mesh=mesh, **options)
-    return count
+    names = [op] if isinstance(op, str) else op
+    if count := check(lambda *xs: fn(*jax.tree.unflatten(tree, xs), **kwargs), leaves, names):
+        return count
+    raise AutoparError(
+        f"check_rule found no way to split {op or 'any op'} over {MeshShape.of(mesh)}, so it "
+        "checked nothing. Use sizes that the mesh's axes divide."
+    )
 
 
 def _graph(

@@ -168,12 +168,13 @@ def _stretchable(
         (i, d) for i, dims in enumerate(named) for d, has in enumerate(dims) if factors[0] in has
     ]
     alone = all(named[i][d] == factors and arrays[i].shape[d] == span.size for i, d in places)
-    if not alone or factor.split.exchange or not stretch.allows(op, factor.name):
+    masks = stretch.masks if factor.split.exchange else factor.split.reduction
+    if not alone or (factor.split.exchange and not masks) or not stretch.allows(op, factor.name):
         return []
     span.is_heavy |= bool(signature.flops)
     span.is_tangled |= op in span.inside and array not in span.inside[op]
-    if factor.split.reduction:
-        span.reduces[op] = factor.split.reduction
+    if masks:
+        span.reduces[op] = masks
     return places
 
 

@@ -18,6 +18,7 @@ from autopar.rules.boxes import Part, Splice, all_of, as_shape, boxes_of, moved_
 from autopar.spmd.rewriter import Rewriter
 
 _MOST_COPIES = 32  # in one splice
+_MOST_SIBLINGS = 27  # a stencil in three dimensions
 _MOST_ROWS = 4  # that are reversed or repeated one by one, as reflecting and edge pads do
 
 
@@ -214,24 +215,66 @@ def _unstride_pad(op: Op, rewriter: Rewriter) -> list[Value]:
     return rewriter.call(in_steps, op.operands, op.origin)
 
 
-def merge_shifts(block: Program, rewriter: Rewriter) -> None:
-    """Shifts of one array, such as a stencil's, become one op, which sends each halo once."""
+def cancel_reversals(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    inner = op.operands[0].producer
+    if inner and inner.name == op.name and rewriter.may_restate(inner):
+        undone = set(inner.params["dimensions"]) == set(op.params["dimensions"])
+        return inner.operands if undone else None
+    return None
+
+
+def join_disjoint(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """A sum of zero-padded arrays that do not overlap, as the gradient of slices is, is a splice."""
+    addends = [
+        _traced(x, rewriter) if x.shape == op.results[0].shape else None for x in op.operands
+    ]
+    parts: list[Part] = []
+    for addend in addends:
+        if not addend or not addend.fill or rewriter.scalar(addend.fill) != 0:
+            return None
+        reads = [copy._replace(source_start=copy.target_start) for _, copy in addend.parts]
+        if any(_composed(earlier, later) for _, earlier in parts for later in reads):
+            return None
+        parts, fill = (
+            parts + [(x, copy._replace(target=0)) for x, copy in addend.parts],
+            addend.fill,
+        )
+    if len(parts) > _MOST_COPIES or not rewriter.may_restate(op):
+        return None
+    return rewriter.add(Splice(parts, fill).making([op.results[0].like()], op.origin))
+
+
+def merge_siblings(block: Program, rewriter: Rewriter) -> None:
+    """Shifts of one array, or a few wide cuts from it, become one op.
+
+    A halo that several need is then sent once, and their messages share permutes.
+    """
     groups: dict[Hashable, list[tuple[Op, Splice]]] = {}
     for op in block.ops:
-        if (splice := Splice.of(op, rewriter)) and len(op.results) == 1:
-            sources = {x for x, _ in splice.parts}
-            if [x.shape for x in sources] == [op.results[0].shape]:
-                key = (*sources, splice.fill, op.origin.backward, op.origin.manual)
-                groups.setdefault(key, []).append((op, splice))
+        if (splice := Splice.of(op, rewriter)) and (kind := _sibling_kind(op, splice, rewriter)):
+            key = (kind, splice.parts[0][0], splice.fill, op.origin.backward, op.origin.manual)
+            groups.setdefault(key, []).append((op, splice))
     replaced: dict[Op, Op | None] = {}
     for group in groups.values():
-        if len(group) > 1:
-            (first, splice), results = group[0], [op.results[0] for op, _ in group]
+        (first, splice), results = group[0], [op.results[0] for op, _ in group]
+        if 1 < len(group) <= _MOST_SIBLINGS:
             parts = [
                 (x, copy._replace(target=target))
-                for target, (_, shift) in enumerate(group)
-                for x, copy in shift.parts
+                for target, (_, sibling) in enumerate(group)
+                for x, copy in sibling.parts
             ]
             replaced |= {op: None for op, _ in group}
             replaced[first] = Splice(parts, splice.fill).making(results, first.origin)
     block.ops = [kept for op in block.ops if (kept := replaced.get(op, op))]
+
+
+def _sibling_kind(op: Op, splice: Splice, rewriter: Rewriter) -> Hashable:
+    """Equal for splices of one array that may be merged, and None if this one stays alone."""
+    source, result = splice.parts[0][0], op.results[0]
+    if len(op.results) > 1 or any(x is not source for x, _ in splice.parts):
+        return None
+    cut = tuple(dim for dim, size in enumerate(result.shape) if size != source.shape[dim])
+    if not cut:
+        return "shift"
+    is_wide = all(rewriter.divides_better(result.shape[dim], 1) for dim in cut)
+    return cut if is_wide and not splice.fill else None

@@ -173,9 +173,24 @@ def gated_halves(x):
     return jax.nn.silu(gate) * up
 
 
-@case((floats(16, 256), COLUMNS), out=COLUMNS, best=16 * 32 * 4)
-def rotate_half(x):
-    return jnp.concatenate([-x[:, 128:], x[:, :128]], -1)
+@case((floats(16, 384), COLUMNS), out=COLUMNS, best=2 * 16 * 48 * 4)  # there, and back
+def fused_qkv_by_slices(y):
+    return with_gradient(lambda y: y[:, :128] * y[:, 128:256] + y[:, 256:])(y)
+
+
+@case((floats(16, 384), COLUMNS), out=COLUMNS, best=16 * 48 * 4)
+def fused_qkv_by_reshape(y):
+    return jnp.unstack(y.reshape(16, 3, 8, 16), axis=1)
+
+
+@case(TALL, out=ROWS, best=ROW)
+def roll_by_index(x):
+    return x[(jnp.arange(64) + 1) % 64]
+
+
+@case(TALL, out=ROWS, best=0)
+def boundary_conditions(u):
+    return u.at[0].set(u[1]).at[-1].set(u[-2])
 
 
 # Windows.
@@ -189,12 +204,6 @@ NWC = ("NWC", "WIO", "NWC")
 def causal_depthwise_conv(x, w):
     padded = jnp.pad(x, [(0, 0), (3, 0), (0, 0)])
     return lax.conv_general_dilated(padded, w, (1,), "VALID", None, None, NWC, 48)
-
-
-@case(SIGNAL, (floats(3, 48, 48), WHOLE), out=COLUMNS, best=2 * STEP)
-def circular_conv(x, w):
-    padded = jnp.pad(x, [(0, 0), (1, 1), (0, 0)], "wrap")
-    return lax.conv_general_dilated(padded, w, (1,), "VALID", dimension_numbers=NWC)
 
 
 @case(SIGNAL, (floats(4, 48, 8), WHOLE), out=COLUMNS, best=2 * STEP)
@@ -336,11 +345,6 @@ def top_k_routing(x, router):
     return jnp.zeros((64, 16)).at[jnp.arange(64)[:, None], experts].set(weights)
 
 
-@case((floats(4, 1024), COLUMNS), out=WHOLE, best=3 * 4 * 8 * 4 * 2)
-def smallest_by_argsort(x):
-    return jnp.sort(x)[:, :8], jnp.argsort(x)[:, :8]
-
-
 # Whole-axis ops, and changes of layout.
 
 SHARD = 16 * 32 * 4
@@ -403,17 +407,14 @@ def shared_mask(a, b):
     return jnp.where(mask, a, 0), jnp.where(mask, b, 0)
 
 
-@case((floats(4, 1024), COLUMNS), (floats(4, 1024), COLUMNS), out=COLUMNS, best=3 * 2 * 16)
-def linear_recurrence(a, b):
-    def compose(first, second):
-        return first[0] * second[0], first[1] * second[0] + second[1]
-
-    return lax.associative_scan(compose, (jnp.tanh(a), b), axis=1)[1]
+@case((floats(4, 1024), COLUMNS), out=COLUMNS, best=3 * 16)
+def returns_to_go(rewards):
+    return jnp.cumsum(rewards[:, ::-1], 1)[:, ::-1]
 
 
-@case((floats(4, 1024), COLUMNS), out=COLUMNS, best=4 * 3 * 16)
-def running_maximum_gradient(x):
-    return with_gradient(lambda x: lax.cummax(x, 1))(x)
+@case((floats(4, 1024), COLUMNS), out=COLUMNS, best=4 * 16)
+def exclusive_sum(x):
+    return jnp.concatenate([jnp.zeros((4, 1)), jnp.cumsum(x[:, :-1], 1)], 1)
 
 
 @case(TALL, out=ROWS, best=2 * ROW * ALL_REDUCE)

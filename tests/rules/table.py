@@ -12,8 +12,13 @@ import numpy as np
 from jax import lax
 from jax.extend import random as jex_random
 from jax.extend.core import Primitive, primitives
+from jax.sharding import AbstractMesh
 
-from autopar import ops
+from autopar import RULES, ops
+from autopar.layouts.mesh import MeshShape
+from autopar.program.trace import trace
+from autopar.rules import FAMILIES
+from autopar.spmd.simplify import simplify
 from tests.support import floats, ints
 
 N = 24
@@ -32,8 +37,9 @@ WILD = np.array([0, 23, 24, -1, -25, 5, 5, 2**31 - 1, -(2**31), 11, 12, 6], np.i
 TABLE = {}
 
 
-def case(*args):
-    return lambda fn: TABLE.setdefault(fn.__name__, (fn, args))[0]
+def case(family, *args):
+    """Only the ops of this family are checked; the others just make their operands."""
+    return lambda fn: TABLE.setdefault(fn.__name__, (fn, args, family))[0]
 
 
 def pulled(fn, *xs):
@@ -52,7 +58,7 @@ def primitive(name):
     return next((p for p in found if isinstance(p, Primitive)), None)
 
 
-@case(UNIT, Y, INTS, COMPLEX)
+@case("Elementwise", UNIT, Y, INTS, COMPLEX)
 def pointwise(x, y, n, z):
     return [
         each("abs acos asin asinh atan atanh bessel_i0e bessel_i1e cbrt ceil cos cosh digamma", x),
@@ -64,7 +70,8 @@ def pointwise(x, y, n, z):
         each("igamma igammac igamma_grad_a zeta", x + 1, x),
         each("fma fmuladd", x, y, x),
         each("bitwise_not clz population_count", n),
-        each("bitwise_and bitwise_or bitwise_xor mulhi div", n, n + 3),
+        each("bitwise_and bitwise_or bitwise_xor div", n, n + 3),
+        [lax.mulhi(big, big[::-1]) for big in (n * 234567891, (n * 234567891).astype(jnp.uint32))],
         each("shift_left shift_right_arithmetic shift_right_logical", n, n & 3),
         each("real imag conj", z),
         [primitive(name).bind(x, y) for name in ("eq_to", "le_to", "lt_to", "add_jaxvals")],
@@ -81,20 +88,19 @@ def pointwise(x, y, n, z):
     ]
 
 
-@case(X, INTS, BOOLS, np.float32(2))
+@case("Elementwise", X, INTS, BOOLS, np.float32(2))
 def casts_and_broadcasting_operands(x, n, mask, scalar):
     narrow = n.astype(jnp.int8) * 14
     return [
         [x.astype(dtype) for dtype in (jnp.bfloat16, jnp.int32, jnp.complex64, bool)],
         x.astype(jnp.bfloat16).astype(jnp.float32),
         narrow.astype(jnp.int32),
-        lax.dot(narrow.T, narrow, preferred_element_type=jnp.int32),
-        jnp.where(mask, x, -jnp.inf) * scalar + x[:1] / x[:, :1],
+        jnp.where(mask, x * scalar, -jnp.inf) + x[:1] / x[:, :1],
         mask | mask[:1],
     ]
 
 
-@case(floats(N, 6, 4), floats(12, 1), np.float32(3), UNSIGNED)
+@case("Shapes and constants", floats(N, 6, 4), floats(12, 1), np.float32(3), UNSIGNED)
 def shapes(x, column, scalar, small):
     return [
         [x.reshape(shape) for shape in [(-1,), (4, 6, 24), (6, 96), (N, 4, 6), (16, 36), (1, -1)]],
@@ -110,10 +116,11 @@ def shapes(x, column, scalar, small):
         [lax.broadcasted_iota(t, (N, 12), d) for t, d in [(jnp.float32, 0), (jnp.uint8, 1)]],
         lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint8), jnp.int32),
         small.reshape(12, N),
+        x.reshape(N, 2, 12).reshape(3, 16, 12).reshape(48, 12),
     ]
 
 
-@case(ROUGH, TIES, BOOLS, UNSIGNED, COMPLEX)
+@case("Reductions", ROUGH, TIES, BOOLS, UNSIGNED, COMPLEX)
 def reductions(rough, ties, mask, small, z):
     return [
         [f(x, axis=0) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin) for x in (rough, small)],
@@ -124,7 +131,7 @@ def reductions(rough, ties, mask, small, z):
     ]
 
 
-@case(X, ROUGH, np.float32(1))
+@case("Reductions", X, ROUGH, np.float32(1))
 def log_softmax(x, rough, scalar):
     return [
         pulled(lambda x: ops.log_softmax(x, -2), x),
@@ -135,10 +142,18 @@ def log_softmax(x, rough, scalar):
     ]
 
 
-@case(floats(6, 12, 4), floats(6, 4, 12), floats(3, 12, 12), np.array([5, 0, 17], np.int32))
+@case(
+    "Matrix products",
+    floats(6, 12, 4),
+    floats(6, 4, 12),
+    floats(3, 12, 12),
+    np.array([5, 0, 17], np.int32),
+)
 def products(a, b, experts, sizes):
+    narrow = (a[0] * 50).astype(jnp.int8)
     return [
         a @ b,
+        lax.dot(narrow.T, narrow, preferred_element_type=jnp.int32),
         lax.dot_general(a, b, (((2, 1), (1, 2)), ((), ()))),
         pulled(lambda x, w: lax.ragged_dot(x, w, sizes), X, experts),
     ]
@@ -150,7 +165,7 @@ def convolution(kernel, strides, padding, **options):
         conv = functools.partial(lax.conv_general_dilated, dimension_numbers=layout, **options)
         return pulled(lambda x, w: conv(x, w, strides, padding), x, w)
 
-    return run, (floats(2, N, 12), floats(*kernel))
+    return run, (floats(2, N, 12), floats(*kernel)), "Convolutions and pooling"
 
 
 TABLE |= {
@@ -165,7 +180,7 @@ TABLE |= {
 }
 
 
-@case(floats(2, 2, 12, 12), floats(2, 2, 3, 3))
+@case("Convolutions and pooling", floats(2, 2, 12, 12), floats(2, 2, 3, 3))
 def conv_in_two_dimensions(x, w):
     return pulled(lambda x, w: lax.conv(x, w, (1, 1), "SAME"), x, w)
 
@@ -174,7 +189,7 @@ def pool(start, combine, window, strides, padding, **options):
     return lambda x: lax.reduce_window(x, start, combine, window, strides, padding, **options)
 
 
-@case(TIES, ROUGH, UNSIGNED)
+@case("Convolutions and pooling", TIES, ROUGH, UNSIGNED)
 def pooling(x, rough, small):
     overlapping = pool(-np.inf, lax.max, (3, 3), (2, 1), "SAME")
     return [
@@ -194,7 +209,7 @@ def pooling(x, rough, small):
 def attention(tokens, heads, kv_heads, attend, key_tokens=None):
     keys = (2, key_tokens or tokens, kv_heads, 4)
     arrays = floats(2, tokens, heads, 4), floats(*keys), floats(*keys, seed=1)
-    return functools.partial(pulled, attend), arrays
+    return functools.partial(pulled, attend), arrays, "Attention"
 
 
 SEGMENTS = np.sort(ints(0, 4, 2, N))
@@ -213,7 +228,7 @@ TABLE |= {
 }
 
 
-@case(X, BOOLS, np.float32(7))
+@case("Static slicing", X, BOOLS, np.float32(7))
 def static_slices(x, mask, fill):
     return [
         [
@@ -234,11 +249,16 @@ def static_slices(x, mask, fill):
         jnp.split(x, 3, -1),
         jnp.roll(x, (5, -1), (0, 1)),
         jnp.pad(x, 2)[1:-3, 4:],
+        [
+            jnp.pad(x, [(2, 1), (0, 0)], mode)[by : by + N]
+            for mode in ("edge", "reflect")
+            for by in (0, 1, 3)
+        ],
         x.at[2:9, 1:].set(x[10:17, :-1]),
     ]
 
 
-@case(X, BOOLS, np.array([-30, -1, 0, 5, 21, 24, 99], np.int32))
+@case("Dynamic slicing", X, BOOLS, np.array([-30, -1, 0, 5, 21, 24, 99], np.int32))
 def dynamic_slices(x, mask, starts):
     raw = {"allow_negative_indices": False}
     places = [*lax.split(starts, [1] * 7), starts[4:5].astype(jnp.uint8)]
@@ -262,7 +282,7 @@ ROWS = lax.GatherDimensionNumbers((1,), (0,), (0,))
 INTO_ROWS = lax.ScatterDimensionNumbers((1,), (0,), (0,))
 
 
-@case(X, WILD[:, None], BOOLS, ints(-3, 15, N, 6), SEEDS)
+@case("Gather and scatter", X, WILD[:, None], BOOLS, ints(-3, 15, N, 6), SEEDS)
 def gathers(x, rows, mask, columns, seeds):
     windows = lax.GatherDimensionNumbers((1, 2), (), (0, 1))
     return [
@@ -272,6 +292,8 @@ def gathers(x, rows, mask, columns, seeds):
         lax.gather(mask, rows, ROWS, (1, 12), mode="fill"),
         [lax.gather(x, columns[:, :2], windows, (1, 3), mode=mode) for mode in MODES[:2]],
         lax.gather(x, columns[:, :2], windows, (1, 12), mode="fill"),
+        [lax.gather(x, columns[:, :2], windows, (5, 3), mode=mode) for mode in MODES[:2]],
+        jax.vmap(lambda row, at: lax.dynamic_slice(row, (at,), (5,)))(x, columns[:, 0]),
         jnp.take_along_axis(x, columns, -1),
         x[columns[:, 0], columns[:, 1]],
         x[jnp.arange(N), columns[:, 0]],
@@ -279,9 +301,10 @@ def gathers(x, rows, mask, columns, seeds):
     ]
 
 
-@case(X, WILD[:, None], floats(12, 12), BOOLS, ints(-3, 15, N, 6))
+@case("Gather and scatter", X, WILD[:, None], floats(12, 12), BOOLS, ints(-3, 15, N, 6))
 def scatters(x, rows, updates, mask, columns):
     kinds = (lax.scatter_add, lax.scatter_sub, lax.scatter_mul, lax.scatter_max, lax.scatter_min)
+    boxes = lax.ScatterDimensionNumbers((0, 2), (), (0, 1))
     same = jnp.broadcast_to(updates[0], updates.shape)  # which duplicate wins is unspecified
     return [
         [kind(x, rows, updates, INTO_ROWS, mode=mode) for kind in kinds for mode in MODES[:2]],
@@ -290,11 +313,16 @@ def scatters(x, rows, updates, mask, columns):
         lax.scatter_max(mask, rows, updates > 0, INTO_ROWS),
         x.at[jnp.arange(N)[:, None], columns].add(x[:, :6]),
         x.at[columns[:, 0], columns[:, 1]].min(ROUGH[:, 3]),
+        [
+            lax.scatter_add(x, columns[:2, :2], X[:6, :5].reshape(3, 2, 5), boxes, mode=m)
+            for m in MODES[:2]
+        ],
+        jax.vmap(lambda row, at: lax.dynamic_update_slice(row, Y[0, :5], (at,)))(x, columns[:, 0]),
         x.at[columns[0]].apply(jnp.sin),
     ]
 
 
-@case(ROUGH, TIES, UNSIGNED, BOOLS, np.float32(1))
+@case("Sorting and top-k", ROUGH, TIES, UNSIGNED, BOOLS, np.float32(1))
 def ordering(rough, ties, small, mask, scalar):
     return [
         lax.sort((ties, rough), 0),
@@ -309,7 +337,7 @@ def ordering(rough, ties, small, mask, scalar):
     ]
 
 
-@case(ROUGH, TIES, UNSIGNED, BOOLS, np.float32(1))
+@case("Running sums and extremes", ROUGH, TIES, UNSIGNED, BOOLS, np.float32(1))
 def running(rough, ties, small, mask, scalar):
     return [
         [f(rough, 0) for f in (lax.cumsum, lax.cummax, lax.cumlogsumexp, ops.cummax, ops.cummin)],
@@ -320,7 +348,7 @@ def running(rough, ties, small, mask, scalar):
     ]
 
 
-@case(SEEDS, UNIT[:12, 0])
+@case("Random numbers", SEEDS, UNIT[:12, 0])
 def randomness(seeds, rates):
     random, keys = jax.random, jax.vmap(jax.random.key)(seeds)
     others = jax.vmap(functools.partial(random.key, impl="rbg"))(seeds)
@@ -332,11 +360,11 @@ def randomness(seeds, rates):
         random.wrap_key_data(random.key_data(random.clone(keys))),
         jax.vmap(lambda key: random.bits(key, (12,)))(others),
         jex_random.threefry2x32_p.bind(seeds, seeds, seeds, seeds),
-        jax.vmap(random.gamma)(keys, rates),
+        [jax.vmap(draw)(keys, rates) for draw in (random.gamma, random.poisson)],
     ]
 
 
-@case(floats(12, 3, 3), floats(12, 3, 6), floats(12, 3), COMPLEX)
+@case("Linear algebra and FFT", floats(12, 3, 3), floats(12, 3, 6), floats(12, 3), COMPLEX)
 def linear_algebra(a, b, v, z):
     linalg, positive = lax.linalg, a @ a.mT + np.eye(3, dtype=np.float32)
     return [
@@ -351,3 +379,13 @@ def linear_algebra(a, b, v, z):
         linalg.symmetric_product(b, positive),
         [jnp.fft.fft(z), jnp.fft.irfft(jnp.fft.rfft(z.real)), jnp.fft.fft2(b)],
     ]
+
+
+@functools.cache
+def table_ops(name):
+    """The ops of one case, each with its Signature."""
+    fn, args, family = TABLE[name]
+    mesh = AbstractMesh((2,), ("x",))
+    program = trace(fn, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args], mesh).program
+    simplify(program, RULES, MeshShape.of(mesh), {})
+    return [(op, RULES.signature_for(op)) for op in program.ops if op.name in FAMILIES[family]]

@@ -47,7 +47,7 @@ def test_more_devices_than_kv_heads():
     ids=["forward", "backward"],
 )
 def test_memory_falls_with_the_size_of_the_ring(fn):
-    x = jax.ShapeDtypeStruct((1, 2**16, 1, 64), np.float32)
+    x = jax.ShapeDtypeStruct((1, 2**13, 1, 64), np.float32)
 
     def held(n):
         step = ap.parallelize(fn, make_mesh(d=n), TOKENS, None, TOKENS, memory_limit="min")

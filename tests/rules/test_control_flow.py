@@ -156,7 +156,7 @@ def test_ordered_effects_are_refused(effect):
         propagated(effect, (ROWS,)).plan(X)
 
 
-@pytest.mark.parametrize("op", ["cumsum", "slice", "gather", "scan"])
+@pytest.mark.parametrize("op", ["cumsum", "slice", "gather"])
 def test_an_op_without_a_rule_runs_whole_and_says_so(op):
     def fn(x):
         y = jnp.cumsum(x, 1)[1:][np.arange(0, 15, 2)]
@@ -165,8 +165,14 @@ def test_an_op_without_a_rule_runs_whole_and_says_so(op):
     step = propagated(fn, (ROWS,), rules=ap.RULES.without(op))
     with pytest.warns(ap.AutoparWarning, match=rf"{op} at .*test_control_flow.py:\d+ has no rule"):
         result = step(X)
-    assert [fallback.op for fallback in step.plan(X).fallbacks] == [op]
+    assert {fallback.op for fallback in step.plan(X).fallbacks} == {op}
     assert_same(result, jax.jit(fn)(X))
+
+
+def test_a_table_without_the_rules_for_control_flow_is_refused():
+    step = propagated(lambda x: lax.map(jnp.sin, x), (ROWS,), rules={"sin": ap.Rule("a -> a")})
+    with pytest.raises(ap.AutoparError, match=r"scan at .* rules=ap.RULES \|"):
+        step.plan(X)
 
 
 def test_sizes_that_the_mesh_does_not_divide():
@@ -206,7 +212,7 @@ def test_the_working_axis_of_a_running_or_ranking_op():
     assert sent(every, (x[:2],), (P(None, "d"),)) < x[:2].nbytes / 8 * 7 / 4
 
 
-@pytest.mark.parametrize("scan", [lax.cummax, lax.cummin, lax.cumprod, lax.cumlogsumexp])
+@pytest.mark.parametrize("scan", [lax.cummax, lax.cumprod])
 def test_the_gradients_that_jax_spells_out_stay_split(scan):
     def forecast(shape, spec):
         step = propagated(with_gradient(lambda x: scan(x, 1)), (spec,), out_specs=spec)

@@ -74,7 +74,7 @@ def test_the_table_can_give_or_override_a_rule():
         )
         return step.plan(A, B)
 
-    with pytest.warns(ap.AutoparWarning, match="bare at .* has no rule"):
+    with pytest.warns(ap.AutoparWarning, match="bare has no rule"):
         assert plan(bare, ap.RULES).wire_bytes > 0
     assert plan(bare, ap.RULES | {"bare": MATMUL}).wire_bytes == 0
     assert plan(kernel, ap.RULES | {"kernel": ap.Rule("_ k, k n -> _ n")}).wire_bytes > 0
@@ -158,7 +158,7 @@ def test_a_wrong_rule_is_caught(name):
 def test_a_check_of_nothing_is_an_error():
     with pytest.raises(ap.AutoparError, match="checked nothing"):
         check_rule(jnp.sin, floats(3, 5), mesh=PAIR)
-    with pytest.raises(AssertionError, match="sin at .* has no rule"):
+    with pytest.raises(AssertionError, match="sin has no rule"):
         check_rule(jnp.sin, A, mesh=PAIR, rules=ap.RULES.without("sin"))
 
 

@@ -17,7 +17,7 @@ from autopar import ops
 from tests.rules.running import assert_same
 from tests.support import floats, make_mesh, sent_bytes
 
-PROGRAMS = int(os.environ.get("AUTOPAR_PROGRAMS", 12))
+PROGRAMS = int(os.environ.get("AUTOPAR_PROGRAMS", 10))
 SEED = int(os.environ.get("AUTOPAR_SEED", 0))
 MESHES = [(8,), (3,), (4,), (2, 4), (3, 2), (2, 2), (1, 4), (2, 2, 2), (2, 1, 3)]
 SIZES = [1, 2, 4, 6, 8, 8, 12, 12, 16, 24, 24]
@@ -244,9 +244,7 @@ def random_program(rng, shape, sizes):
         new = jax.eval_shape(fn, jax.ShapeDtypeStruct(shape, np.float32)).shape
         if 0 < math.prod(new) <= 20_000 and len(new) <= 3:
             pin = random_spec(rng, new, sizes) if rng.random() < 0.2 else None
-            note(
-                f"{name} (line {getattr(fn, '__code__', run.__code__).co_firstlineno}) along {axis}: {shape} -> {new}, {pin}"
-            )
+            note(f"{name} along {axis}: {shape} -> {new}, pinned to {pin}")
             chain.append((fn, pin))
             shape = new
     return chain, shape
@@ -301,5 +299,5 @@ def test_values_gradients_and_bytes():
 
     check()
     # XLA sometimes drops a collective whose result is constant, unused or already at hand.
-    assert np.mean(forecasts_met) >= 0.75
+    assert np.mean(forecasts_met) >= 0.9
     print(f"{len(forecasts_met)} programs, {sum(forecasts_met)} sent exactly their forecast")

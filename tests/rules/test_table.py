@@ -5,16 +5,19 @@ import os
 import pytest
 
 import autopar as ap
+from autopar.rules import FAMILIES
 from tests.rules.table import TABLE
 from tests.support import make_mesh
 
 THOROUGH = bool(os.environ.get("AUTOPAR_THOROUGH"))
+PLAIN = ("Elementwise", "Linear algebra and FFT")  # many ops, none with per-device code of its own
 MESHES = [{"x": 2, "y": 2}, {"x": 3, "y": 2}, {"x": 2, "y": 4}] if THOROUGH else [{"x": 3, "y": 2}]
 
 
 @pytest.mark.parametrize("sizes", MESHES, ids=lambda sizes: "x".join(map(str, sizes.values())))
 @pytest.mark.parametrize("name", TABLE)
 def test_rule_agrees_with_one_device(name, sizes):
-    fn, args = TABLE[name]
-    sample = None if THOROUGH else 2
-    assert ap.testing.check_rule(fn, *args, mesh=make_mesh(**sizes), sample=sample) > 0
+    fn, args, family = TABLE[name]
+    sample = None if THOROUGH else 1 if family in PLAIN else 2
+    options = {"op": FAMILIES[family], "sample": sample}
+    assert ap.testing.check_rule(fn, *args, mesh=make_mesh(**sizes), **options) > 0
