@@ -129,7 +129,7 @@ def ops(schedule: Schedule, nodes: Iterable[Node]) -> list[Ops]:
     ]
 
 
-def _likeness(finding: Finding) -> tuple[str, ...]:
+def _likeness(finding: Collective | Loss) -> tuple[str, ...]:
     """Types and layouts must be equal. Names may differ in their numbers."""
     moved = finding.value.partition(" of ")[0].partition(" from ")[0]
     text = "\n".join([finding.scope, finding.value, finding.reason])

@@ -100,11 +100,11 @@ def _unconstrained(item: Any) -> Any:
     if not isinstance(item, Jaxpr | ClosedJaxpr):
         return item
     if (inner := compat.open_jaxpr(item)[0]) is not item:
-        return item.replace(jaxpr=_unconstrained(inner))
+        return item.replace(jaxpr=_unconstrained(inner))  # type: ignore[no-untyped-call]
     eqns = [
         eqn.replace(primitive=primitives.copy_p, params={})
         if eqn.primitive.name == "sharding_constraint"
         else eqn.replace(params={key: _unconstrained(x) for key, x in eqn.params.items()})
         for eqn in item.eqns
     ]
-    return item.replace(eqns=eqns)  # type: ignore[no-untyped-call]
+    return item.replace(eqns=eqns)
