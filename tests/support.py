@@ -7,12 +7,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from autopar.report.hlo import compiled_bytes
-
-# Makes XLA for CPU keep barriers and schedule for memory, as it does for accelerators.
-LEAN = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
+from benchmarks.measure import LEAN
 
 
 def make_mesh(**sizes):

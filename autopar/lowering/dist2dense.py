@@ -20,8 +20,8 @@ from autopar.errors import AutoparError
 from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
-from autopar.planning.holds import has_holds
-from autopar.planning.schedule import Block, Buffer, Move, Run, Schedule, grows
+from autopar.lowering.barriers import anchors, cut_at_once
+from autopar.planning.schedule import Block, Buffer, Move, Run, Schedule
 from autopar.program.ir import Origin
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import Behaviour
@@ -72,20 +72,19 @@ def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
 
 def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
     env: dict[Buffer, Any] = dict(zip(block.inputs, inputs, strict=True))
-    saving_memory = has_holds(schedule.graph)
-    latest: Buffer | None = None
-    for instruction in block.body:
+    waits_for, urgent = anchors(schedule, block), cut_at_once(block)
+    for at, instruction in enumerate(block.body):
         operands = [env[buffer] for buffer in instruction.inputs]
+        if anchor := waits_for.get(at):
+            operands[0], env[anchor] = lax.optimization_barrier((operands[0], env[anchor]))
         if isinstance(instruction, Run):
             with _as_written(instruction.op.origin):
                 results = _run_op(schedule, instruction, operands)
-            if instruction.node and instruction.node.signature.flops:
-                latest = instruction.outputs[0]
         else:
-            if saving_memory and latest and grows(instruction.step, schedule.mesh):
-                # Or XLA would merge this gather with an earlier one, or hoist it, and keep the copy.
-                operands[0], env[latest] = lax.optimization_barrier((operands[0], env[latest]))
             results = _move(schedule, instruction, operands[0])
+            if instruction.outputs[0] in urgent:
+                (whole,) = instruction.inputs
+                results[0], env[whole] = lax.optimization_barrier((results[0], env[whole]))
         env.update(zip(instruction.outputs, results, strict=True))
     return [jnp.asarray(env[buffer]) for buffer in block.outputs]
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autopar.exchange.reshard import estimate, reshard_steps
+from autopar.exchange.reshard import Step, estimate, reshard_steps
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
@@ -23,10 +23,18 @@ from autopar.spmd.site import Site
 
 _COLLECTIVE_AS_BYTES = 2**16  # in ties, one more collective weighs as much as making this much
 _SHARE_OF_A_WEIGHT = 0.25
+_SHARE_OF_A_COPY = 0.02
 
 
 def local_bytes(value: Value, layout: Layout, mesh: MeshShape) -> int:
     return value.nbytes // mesh.ways(layout.split_axes)
+
+
+def copied_share(step: Step, mesh: MeshShape) -> float:
+    """How much of a value is turned in memory, since collectives want their dimension first."""
+    if step.kind in ("all-gather", "reduce-scatter") and step.before.dims[0] == step.after.dims[0]:
+        return 1 / min(mesh.ways(step.before.split_axes), mesh.ways(step.after.split_axes))
+    return 0.0
 
 
 def exchanged(node: Node, site: Site) -> list[Transfer]:
@@ -61,6 +69,7 @@ class Objective(abc.ABC):
 
     def __init__(self, graph: Graph, tie_per_byte: float) -> None:
         self.mesh, self.tie = graph.mesh, tie_per_byte
+        self.per_copied_byte = tie_per_byte
         self._pairs: dict[tuple[Layout, Layout], tuple[float, float]] = {}
         self._shapes: dict[object, tuple[float, float]] = {}
         self._tables: dict[object, Costs] = {}
@@ -98,8 +107,9 @@ class Objective(abc.ABC):
         return rates[0] * (nbytes * trips) + rates[1] * self._repeats(trips)  # type: ignore[no-any-return]
 
     def _pair(self, source: Layout, target: Layout) -> tuple[float, float]:
-        """The cost does not depend on the order of dimensions, nor on those that stay whole."""
-        dims = sorted(pair for pair in zip(source.dims, target.dims, strict=True) if any(pair))
+        """Past the first, neither the order of dimensions matters nor those that stay whole."""
+        pairs = list(zip(source.dims, target.dims, strict=True))
+        dims = [*pairs[:1], *sorted(filter(any, pairs[1:]))]
         shape = (*dims, source.pending, target.pending)
         if shape not in self._shapes:
             before = Layout((a for a, _ in dims), source.pending)
@@ -107,8 +117,10 @@ class Objective(abc.ABC):
             priced = [
                 (t.bytes, *self._rates(t)) for step in steps for t in estimate(step, self.mesh)
             ]
+            copied = sum(copied_share(step, self.mesh) for step in steps)
             self._shapes[shape] = (
-                sum(share * per_byte for share, per_byte, _ in priced),
+                sum(share * per_byte for share, per_byte, _ in priced)
+                + copied * self.per_copied_byte,
                 sum(fixed for _, _, fixed in priced) + self.tie * len(steps),
             )
         self._pairs[source, target] = self._shapes[shape]
@@ -124,7 +136,8 @@ class Traffic(Objective):
     """Bytes sent. All ties together weigh less than a byte, as long as floats can resolve that.
 
     A large graph can nearly always save a few bytes by dozens of extra collectives, at a loss of
-    time. So there each collective also counts as a fraction of a typical weight.
+    time. So there each collective also counts as a fraction of a typical weight, and each
+    copy that it needs as a fraction of its size.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -134,6 +147,7 @@ class Traffic(Objective):
         if heavy and not is_small(graph):
             smallest = (min(x.nbytes for x in (*op.operands, *op.results)) for op in heavy)
             self._per_collective += _SHARE_OF_A_WEIGHT * statistics.median(smallest)
+            self.per_copied_byte = _SHARE_OF_A_COPY
 
     def _rates(self, sent: Transfer) -> tuple[float, float]:
         return 1.0, self._per_collective
@@ -148,6 +162,7 @@ class Time(Objective):
     def __init__(self, graph: Graph, machine: Machine) -> None:
         super().__init__(graph, 1e-6 / machine.hardware.memory_bandwidth)
         self.machine = machine
+        self.per_copied_byte = machine.compute_seconds(0, 1)
 
     def _rates(self, sent: Transfer) -> tuple[float, float]:
         return self.machine.rates(sent)

@@ -31,8 +31,8 @@ class Trial:
         return memory_usage(self.schedule)
 
 
-def fit(search: Search, limit: float, progress: Progress) -> Trial:
-    """The cheapest trial within the limit, or failing that the smallest.
+def fit(search: Search, limit: float, progress: Progress) -> list[Trial]:
+    """Trials that close in on the limit from both sides, or towards the smallest peak.
 
     Prices only guide the search: every trial is checked by a full liveness pass.
     """
@@ -50,9 +50,6 @@ def fit(search: Search, limit: float, progress: Progress) -> Trial:
             scarce.update(_holders(search.graph, trial.usage))
         return trial
 
-    def best() -> Trial:
-        return min(trials, key=lambda t: (max(t.usage.peak, limit), t.answer.cost))
-
     progress("finding the quickest plan")
     loose = tight = attempt(search.solve())
     dear = _DEAR * (loose.answer.cost or 1.0) / max(loose.usage.peak, 1)
@@ -63,8 +60,8 @@ def fit(search: Search, limit: float, progress: Progress) -> Trial:
         count, tight = len(trials), attempt(search.solve(scarce, dear, tight.answer))
         if count == len(trials):
             break
-    if best().usage.peak > limit or tight is loose:
-        return best()
+    if tight.usage.peak > limit or tight is loose:
+        return trials
 
     for _ in range(_PRICES):
         # At this price the two cost the same, so whatever beats them lies between them.
@@ -87,7 +84,7 @@ def fit(search: Search, limit: float, progress: Progress) -> Trial:
         if answer is None or (trial := attempt(answer)).usage.peak <= limit or count == len(trials):
             break
         loose = trial
-    return best()
+    return trials
 
 
 def _holders(graph: Graph, usage: Usage) -> dict[tuple[Node, int], float]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer
-from autopar.planning.costs import compute_seconds, exchanged, local_flops
+from autopar.planning.costs import compute_seconds, copied_share, exchanged, local_flops
 from autopar.planning.hardware import Machine
 from autopar.planning.schedule import Block, Move, Run, Schedule, trips
 
@@ -40,6 +40,10 @@ def totals(schedule: Schedule, machine: Machine, block: Block | None = None) -> 
     for instruction in (block or schedule.root).body:
         rows += (Totals(t.bytes, machine.seconds(t)) for t in sent_by(instruction, schedule))
         if isinstance(instruction, Move):
+            copied = (
+                copied_share(instruction.step, schedule.mesh) * instruction.inputs[0].value.nbytes
+            )
+            rows.append(Totals(compute_seconds=machine.compute_seconds(0, copied)))
             continue
         if node := instruction.node:
             placement = schedule.placements[node.index]

@@ -45,7 +45,9 @@ class Menu:
         )
         key = (node.kind, roles, moving, held)
         if key not in self._listed:
-            found = self._pinned(node, roles) or self._valid(node, self._all(node, roles, moving, held))
+            found = self._pinned(node, roles) or self._valid(
+                node, self._all(node, roles, moving, held)
+            )
             used = [len({*split_axes(node.signature, c)} & {*roles.required}) for c in found]
             most = max(used, default=0)
             self._listed[key] = tuple(c for c, n in zip(found, used, strict=True) if n == most)
@@ -57,7 +59,9 @@ class Menu:
         if (options := self._options.get(key)) is None:
             priced = [self._price(node, choice) for choice in choices]
             chosen, costs = zip(*filter(None, priced), strict=True)
-            assert len(chosen) == len(choices), f"{node.op} cannot follow the ops that it shares with"
+            assert len(chosen) == len(choices), (
+                f"{node.op} cannot follow the ops that it shares with"
+            )
             layouts = tuple(zip(*(p.operands + p.results for p in chosen), strict=True))
             self._options[key] = options = Options(chosen, np.array(costs), layouts)
         return options
@@ -73,7 +77,9 @@ class Menu:
             sharing: list[dict[Axes, None]] = [{(): None}] * slots
             for slot in set(role_of.values()) - {IDLE}:
                 orders = self._orders if slot < factors else [self.mesh.axes]
-                sharing[slot] = {tuple(a for a in o if role_of.get(a) == slot): None for o in orders}
+                sharing[slot] = {
+                    tuple(a for a in o if role_of.get(a) == slot): None for o in orders
+                }
             found.update(dict.fromkeys(itertools.product(*sharing)))
         return found
 

@@ -45,7 +45,9 @@ class Reach:
         and either may give way."""
         reached, dims = self._flood(starts, across_sums=False)
         disputed: set[NodeFactor] = set()
-        for contraction in sorted(filter(_is_contraction, reached), key=lambda m: (m[0].index, m[1])):
+        for contraction in sorted(
+            filter(_is_contraction, reached), key=lambda m: (m[0].index, m[1])
+        ):
             unreached = [dim for dim in _dims_of(contraction) if dim not in dims]
             if unreached and contraction not in disputed:
                 other_side, _ = self._flood(unreached, across_sums=False)
@@ -74,7 +76,9 @@ class Reach:
         """Of every node that makes or uses a value. A minor factor needs small major ones."""
         maker, position = self.graph.made_by[value]
         named = [(maker, maker.signature.results[position][dim])]
-        named += [(user, user.signature.operands[at][dim]) for user, at in self.graph.used_by[value]]
+        named += [
+            (user, user.signature.operands[at][dim]) for user, at in self.graph.used_by[value]
+        ]
         devices = self.graph.mesh.devices
         for node, factors in named:
             ways = 1

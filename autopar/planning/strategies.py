@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from autopar.errors import AutoparError
 from autopar.planning.costs import Time, Traffic
@@ -24,6 +24,7 @@ from autopar.program.source import short
 from autopar.sizes import format_bytes
 
 _NEGLIGIBLE = 0.05  # of the bytes sent over an axis
+_HEADROOM = 0.92
 TIGHTEST = 0  # as a limit: none can meet it, so the smallest plan is taken, without an error
 
 
@@ -57,9 +58,7 @@ def auto(graph: Graph, machine: Machine, limit: float, progress: Progress) -> Tr
     trials = [_within(Trial(search, search.solve()), limit, progress, searching)]
     if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
         trials.append(propagate(graph, machine, limit, progress))
-    return min(
-        trials, key=lambda t: (max(t.usage.peak, limit), totals(t.schedule, machine).seconds)
-    )
+    return _best(trials, [limit], lambda trial: totals(trial.schedule, machine).seconds)
 
 
 STRATEGIES = {"auto": auto, "propagate": propagate}
@@ -83,10 +82,23 @@ def choose(
 def _within(
     trial: Trial, limit: float, progress: Progress, searching: Callable[[Graph], Search]
 ) -> Trial:
-    if trial.usage.peak <= limit:
+    """XLA's own copies can add a little to a large program, so aim below the limit if possible."""
+    graph = trial.schedule.graph
+    aim = limit if is_small(graph) else limit * _HEADROOM
+    if trial.usage.peak <= aim:
         return trial
-    fitted = fit(searching(with_holds(trial.schedule.graph)), limit, progress)
-    return fitted if fitted.usage.peak < trial.usage.peak else trial
+    trials = [trial, *fit(searching(with_holds(graph)), aim, progress)]
+    return _best(trials, (aim, limit), lambda trial: trial.answer.cost)
+
+
+def _best(
+    trials: Sequence[Trial], limits: Sequence[float], cost: Callable[[Trial], float]
+) -> Trial:
+    """The cheapest within the first of the limits that any meets, or else the smallest."""
+    for limit in limits:
+        if fitting := [trial for trial in trials if trial.usage.peak <= limit]:
+            return min(fitting, key=cost)
+    return min(trials, key=lambda trial: (trial.usage.peak, cost(trial)))
 
 
 def _obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
@@ -98,7 +110,9 @@ def _obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
             sizes = dict.fromkeys(sent.axes, round(sent.bytes * times))
             total.update(sizes)
             summed = sent.kind in ("all-reduce", "reduce-scatter")
-            if not summed or (isinstance(instruction, Move) and _is_wasteful(schedule, instruction)):
+            if not summed or (
+                isinstance(instruction, Move) and _is_wasteful(schedule, instruction)
+            ):
                 avoidable.update(sizes)
     return schedule.mesh.ordered(a for a in avoidable if avoidable[a] > _NEGLIGIBLE * total[a])
 

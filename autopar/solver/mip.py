@@ -12,15 +12,23 @@ import highspy
 import numpy as np
 from scipy import sparse
 
-from autopar.solver.problem import Costs, Labels, Problem
+from autopar.solver.problem import Costs, Problem
 
 _MOST_NODES = 200  # of branch and bound
 
 
 def solve(
-    problem: Problem, scale: float, weights: Mapping[int, Costs] | None = None, budget: float = 0.0
-) -> Labels | None:
-    """`scale` is the size of the differences that matter. Chosen `weights` must fit `budget`."""
+    problem: Problem,
+    scale: float,
+    weights: Mapping[int, Costs] | None = None,
+    budget: float = 0.0,
+    *,
+    relaxed: bool = False,
+) -> dict[int, Costs] | None:
+    """How much of each label is chosen: all or nothing, unless `relaxed`.
+
+    `scale` is the size of the differences that matter. The chosen `weights` must fit `budget`.
+    """
     sizes = [len(costs) for costs in problem.costs.values()]
     starts = dict(zip(problem.costs, np.cumsum([0, *sizes]), strict=False))
     labels = columns = sum(sizes)
@@ -55,19 +63,21 @@ def solve(
     model.a_matrix_.value_ = matrix.data
 
     chosen = _run(model, labels)
-    if chosen is not None and np.abs(chosen - chosen.round()).max() > 1e-6:
+    if chosen is not None and not relaxed and np.abs(chosen - chosen.round()).max() > 1e-6:
         kinds = highspy.HighsVarType
         model.integrality_ = [kinds.kInteger] * labels + [kinds.kContinuous] * (columns - labels)
         chosen = _run(model, labels)
     if chosen is None:
         return None
-    return {i: int(chosen[starts[i] :][: len(c)].argmax()) for i, c in problem.costs.items()}
+    return {i: chosen[starts[i] :][: len(c)] for i, c in problem.costs.items()}
 
 
 def _run(model: highspy.HighsLp, labels: int) -> Costs | None:
     highs = highspy.Highs()
+    options: dict[str, object]
     options = {"output_flag": False, "parallel": "off", "mip_max_nodes": _MOST_NODES}
-    for name, value in {**options, "mip_rel_gap": 1e-9}.items():
+    options |= {"mip_rel_gap": 1e-9, "mip_heuristic_effort": 0.0, "mip_detect_symmetry": False}
+    for name, value in options.items():
         highs.setOptionValue(name, value)
     highs.passModel(model)
     highs.run()

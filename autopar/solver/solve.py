@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from autopar.solver import mip
 from autopar.solver.messages import Relaxation, relax
 from autopar.solver.problem import Costs, Labels, Problem, Reduced
@@ -30,19 +32,29 @@ def minimise_within(problem: Problem, weights: Mapping[int, Costs], budget: floa
     """The same, under one constraint. For problems with few labels to a variable."""
     spread = sum(float(costs.max() - costs.min()) for costs in problem.costs.values())
     spread += sum(float(table.max() - table.min()) for _, _, table in problem.edges())
-    return mip.solve(problem, spread or 1.0, weights, budget)
+    chosen = mip.solve(problem, spread or 1.0, weights, budget)
+    return None if chosen is None else {i: int(shares.argmax()) for i, shares in chosen.items()}
 
 
 def _close_gap(core: Problem, relaxation: Relaxation, *, exact: bool) -> Labels:
-    count = max(math.isqrt(_SHORTLISTED // sum(1 for _ in core.edges())), 2)
-    if exact and core.size() <= _SOLVED_WHOLE:
-        count = _SOLVED_WHOLE
+    """A small problem goes to HiGHS whole. Of a large one, it relaxes the likeliest labels, and the
+    few that it then mixes make a small problem."""
+    whole = exact and core.size() <= _SOLVED_WHOLE
+    count = _SOLVED_WHOLE if whole else max(math.isqrt(_SHORTLISTED // len([*core.edges()])), 2)
     kept = {
         i: sorted({relaxation.labels[i], *belief.argsort(kind="stable")[:count].tolist()})
         for i, belief in relaxation.beliefs.items()
     }
-    found = mip.solve(core.restricted(kept), relaxation.gap)
-    return {i: kept[i][label] for i, label in found.items()} if found else relaxation.labels
+    chosen = mip.solve(core.restricted(kept), relaxation.gap, relaxed=not whole)
+    if chosen is None:
+        return relaxation.labels
+    used = {i: [kept[i][k] for k in np.flatnonzero(shares > 1e-6)] for i, shares in chosen.items()}
+    mixed = Reduced(core.restricted(used))
+    chosen = mip.solve(mixed.core, relaxation.gap) if mixed.core.costs else {}
+    if chosen is None:
+        return relaxation.labels
+    labels = mixed.complete({i: int(shares.argmax()) for i, shares in chosen.items()})
+    return {i: used[i][label] for i, label in labels.items()}
 
 
 def _polish(problem: Problem, labels: Labels) -> Labels:

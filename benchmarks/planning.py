@@ -1,0 +1,77 @@
+"""How good automatic plans are, and how long they take to find. Nothing here runs a step."""
+
+from __future__ import annotations
+
+import resource
+import statistics
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
+
+import autopar as ap
+from autopar.models import qwen2_vl as qwen
+from benchmarks.decoder import ADAM, RECIPES, Decoder, train_step, with_adam
+from benchmarks.measure import Size, compiled_size, seconds, table
+
+H100 = ap.Hardware.preset("h100")
+SHAPES = {  # and a limit in GiB
+    "many tokens": (Decoder(2, 1024, 4096, 16, 8, 32000, 128, 512), 80),
+    "wide, few tokens": (Decoder(2, 8192, 28672, 64, 8, 32000, 8, 256), 8),
+    "little memory": (Decoder(4, 4096, 14336, 32, 8, 32000, 64, 512), 15),
+    "large vocabulary": (Decoder(2, 1536, 8960, 12, 2, 151936, 8, 1024), 4),
+}
+
+
+def quality(mesh: Mesh) -> None:
+    columns = ["shape", "best recipe that fits", "cost", "bytes forecast", "memory forecast"]
+    row = table("Automatic plans against recipes, priced as compiled", columns)
+    ratios = []
+    for name, (model, gib) in SHAPES.items():
+        args, limit = model.abstract_arguments(), gib * 2**30
+        sizes = {n: compiled_size(model.stock(mesh, recipe), args) for n, recipe in RECIPES.items()}
+        fitting = {n: _price(size) for n, size in sizes.items() if size.held <= limit}
+        best = min(fitting, key=fitting.__getitem__)
+        step = ap.parallelize(
+            train_step(), mesh, memory_limit=limit, hardware=H100, donate_argnums=0
+        )
+        plan, ours = step.plan(*args), compiled_size(step, args)
+        assert ours.held <= limit, f"{name}: the compiled plan holds {ours.held} bytes"
+        ratios.append(_price(ours) / fitting[best])
+        figures = ratios[-1], plan.wire_bytes / ours.sent, plan.peak_bytes / ours.held
+        row(name, best, *(f"{figure:.2f}x" for figure in figures))
+    row("geometric mean", "", f"{statistics.geometric_mean(ratios):.2f}x", "", "")
+
+
+def _price(size: Size) -> float:
+    return size.flops / H100.flops + size.sent / H100.link_bandwidth
+
+
+def speed(_: Mesh) -> None:
+    config = qwen.preset("72b")
+    params = jax.eval_shape(lambda: qwen.init(config, jax.random.key(0)))
+    args = (params, jax.eval_shape(ADAM.init, params)), qwen.abstract_batch(config, 256, 4096)
+    step = with_adam(lambda p, batch: qwen.loss(config, p, batch, remat=True, dtype=jnp.bfloat16))
+    row = table(
+        "Time to plan for 256 H100s, tracing included", ["program", "mesh", "limit", "time"]
+    )
+
+    def timed(name: str, fn: Any, args: Any, sizes: tuple[int, ...], limit: str = "80GB") -> None:
+        jax.clear_caches()
+        mesh = AbstractMesh(sizes, ("data", "fsdp", "model")[-len(sizes) :])
+        parallel = ap.parallelize(fn, mesh, hardware=H100, memory_limit=limit, donate_argnums=0)
+        taken = seconds(lambda: parallel.plan(*args).peak_bytes)
+        row(name, " x ".join(map(str, sizes)), limit, f"{taken:.1f} s")
+
+    for sizes in ((32, 8), (4, 8, 8)):
+        for limit in ("80GB", "24GB"):
+            timed("Qwen2-VL 72B", step, args, sizes, limit)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    for layers in (8, 80):
+        model = Decoder(layers, 2048, 8192, 16, 8, 32000, 256, 512)
+        timed(f"{layers} unrolled layers", train_step(), model.abstract_arguments(), (32, 8))
+    print(f"\nUp to the last 72B plan, this process held at most {peak / 2**30:.2f} GiB.")
