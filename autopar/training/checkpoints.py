@@ -66,7 +66,11 @@ class Checkpoints:
                 f"Cannot save step {step}: {self.folder} already holds step {latest}. Restore "
                 "that, or use another folder."
             )
-        manifest = {"format": _FORMAT, "version": _VERSION, "notes": dict(notes or {})}
+        try:
+            plain_notes = json.loads(json.dumps(dict(notes or {})))
+        except (TypeError, ValueError) as error:
+            raise AutoparError(f"notes must be plain JSON: {error}.") from None
+        manifest = {"format": _FORMAT, "version": _VERSION, "notes": plain_notes}
         directory = extra("etils.epath").Path(path / "state")
         try:
             with self._writing(step):

@@ -83,7 +83,9 @@ class Feed:
         except AutoparError as error:
             return error
         if (qwen.batch_sizes(self._processor.config, [example]) > self._needs[number]).any():
-            return AutoparError(f"{conversation.origin}: a picture has grown since the run began.")
+            return AutoparError(
+                f"{conversation.origin}: A picture has grown since it was checked. Run again."
+            )
         return example
 
     def _batch(self, start: int, step: int, examples: list[Any]) -> Batch | AutoparError:

@@ -12,9 +12,13 @@ from autopar.errors import AutoparError
 
 
 def write_json(path: Path, content: Any) -> None:
+    write_whole(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def write_whole(path: Path, content: bytes) -> None:
     """Leaves the old file or the new one, and never a part."""
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(json.dumps(content, indent=2) + "\n")
+    draft.write_bytes(content)
     sync(draft)
     draft.replace(path)
     sync(path.parent)

@@ -76,8 +76,12 @@ class _Run:
         say(f"Wrote the model after step {self.done} to {job.out}.")
 
     def _feed(self) -> Feed:
-        with progress_bar("Checking records", 0, len(self.data)) as advance:
-            needs = measure_all(self.processor, self.data, advance)
+        key = identity.sizes_key(self.description)
+        needs = self.output.known_sizes(key) if self.done else None
+        if needs is None:
+            with progress_bar("Checking records", 0, len(self.data)) as advance:
+                needs = measure_all(self.processor, self.data, advance)
+            self.output.keep_sizes(key, needs)
         feed = Feed(self.job, self.mesh, self.processor, self.data, needs)
         if feed.rows > self.job.batch and jax.process_index() == 0:
             warnings.warn(
@@ -102,8 +106,10 @@ class _Run:
                         if asked_to_stop():
                             raise Stopped(f"Stopped after step {self.done}. Run again to resume.")
                         step.compile(batch := next(batches))
-                except AutoparError:  # the state is sound, so keep it
+                except AutoparError as error:  # the state is sound, so keep it
                     self._save(state)
+                    if not isinstance(error, Stopped):  # a picture may have changed
+                        self.output.forget_sizes()
                     raise
                 state, results = step(state, batch)
                 figures = {name: value.item() for name, value in jax.device_get(results).items()}

@@ -33,6 +33,11 @@ def describe(recipe: Recipe) -> dict[str, Any]:
     }
 
 
+def sizes_key(description: Mapping[str, Any]) -> str:
+    """Changes with anything that a record's size depends on, but for its pictures."""
+    return repr([description[name] for name in ("model", "data", "max_pixels", "max_tokens")])
+
+
 def check_hosts_match(own: Mapping[str, Any]) -> None:
     first, *others = gather(own)
     for host, theirs in enumerate(others, start=1):

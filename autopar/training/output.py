@@ -3,19 +3,23 @@
 import contextlib
 import errno
 import fcntl
+import io
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
 from autopar.models import qwen2_vl as qwen
 from autopar.training.checkpoints import Checkpoints
-from autopar.training.files import as_folder, sync, write_json, writing
+from autopar.training.files import as_folder, sync, write_json, write_whole, writing
 from autopar.training.hosts import gather, together
 from autopar.training.job import Job
 
@@ -29,6 +33,7 @@ class Output:
         self.checkpoints = Checkpoints(self.folder / "checkpoints", job.keep)
         self._metrics = self.folder / "metrics.jsonl"
         self._exported = self.checkpoints.folder / "exported.json"
+        self._sizes = self.checkpoints.folder / "sizes.npz"
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -51,6 +56,26 @@ class Output:
                         "the same --out, on a file system that they share."
                     )
             yield
+
+    def known_sizes(self, key: str) -> NDArray[np.int32] | None:
+        """The records' sizes from an earlier start, so that a resume need not read them all."""
+        sizes = None
+        unusable = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
+        with contextlib.suppress(*unusable), np.load(self._sizes) as stored:
+            if (stored["version"], stored["key"]) == (1, key):
+                sizes = stored["sizes"]
+        return sizes if all(gather(sizes is not None)) else None
+
+    def keep_sizes(self, key: str, sizes: NDArray[np.int32]) -> None:
+        with together(), writing(self._sizes):
+            if self._writes:
+                np.savez_compressed(packed := io.BytesIO(), version=1, key=key, sizes=sizes)
+                write_whole(self._sizes, packed.getvalue())
+
+    def forget_sizes(self) -> None:
+        with together(), writing(self._sizes):
+            if self._writes:
+                self._sizes.unlink(missing_ok=True)
 
     def rewind_metrics(self, step: int) -> None:
         """Drops the steps after `step`, which will be taken again, and any line cut short."""

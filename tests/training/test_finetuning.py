@@ -104,6 +104,14 @@ def test_faults_leave_the_last_good_checkpoint_and_the_run_goes_on_from_it(tmp_p
 
     with (job.out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
+    picture = job.data.parent / "pictures/cat.png"
+    picture.write_bytes((whole := picture.read_bytes())[:-300])
+    with pytest.raises(AutoparError, match="line 2: Cannot use the picture"):
+        training.finetune(job, mesh)
+    assert saved_steps(job)[-1] == len(metrics(job))
+    assert not (job.out / "checkpoints/sizes.npz").exists()
+
+    picture.write_bytes(whole)
     training.finetune(job, mesh)
     np.testing.assert_allclose(losses(job), plain_losses(job, 4), rtol=1e-3)
 

@@ -1,12 +1,13 @@
 """The feed, the recipe, the state's layout and the output folder, with nothing large compiled."""
 
 import json
+import math
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from PIL import Image
 
@@ -16,6 +17,7 @@ from autopar.training.buckets import choose_buckets, measure_all
 from autopar.training.display import progress_bar
 from autopar.training.feed import Feed
 from autopar.training.output import Output
+from autopar.training.placement import ParallelStep
 from autopar.training.step import Recipe
 from tests.support import make_mesh
 
@@ -82,6 +84,19 @@ def test_the_rate_warms_up_and_decays_to_a_tenth(job):
     np.testing.assert_allclose(rates, [0.25, 1, 1, 0.55, 0.1, 0.1], rtol=1e-6)
 
 
+@pytest.mark.slow
+def test_no_device_of_a_pod_holds_more_than_a_sliver_of_the_72b_state(job):
+    recipe = Recipe(
+        qwen.preset("72b"), replace(job, batch=256, merge=4, dtype="bfloat16", hardware="h100")
+    )
+    by_rows = NamedSharding(AbstractMesh((16, 8), ("data", "model")), P("data"))
+    step = ParallelStep(recipe, by_rows, 256, qwen.Sizes(4096, 4096))
+    shapes, shardings = jax.tree.leaves(step.state_shapes), jax.tree.leaves(step.state_shardings)
+    held = sum(math.prod(s.shard_shape(x.shape)) for x, s in zip(shapes, shardings, strict=True))
+    assert held < sum(x.size for x in shapes) / 10
+    assert step.plan.peak_bytes <= 80e9 and not step.plan.fallbacks
+
+
 def test_metrics_are_rewound_to_the_checkpoint(job):
     output = Output(job)
     with output.claim():
@@ -90,6 +105,17 @@ def test_metrics_are_rewound_to_the_checkpoint(job):
         for step in (4, 2, 0):
             output.rewind_metrics(step)
             assert (job.out / "metrics.jsonl").read_text() == "".join(lines[:step])
+
+
+def test_kept_sizes_serve_only_the_same_data(job):
+    output, sizes = Output(job), np.int32([[64, 128, 8]])
+    with output.claim():
+        assert output.known_sizes("a") is None
+        output.keep_sizes("a", sizes)
+        np.testing.assert_array_equal(output.known_sizes("a"), sizes)
+        assert output.known_sizes("b") is None
+        (path := job.out / "checkpoints/sizes.npz").write_bytes(path.read_bytes()[:50])
+        assert output.known_sizes("a") is None
 
 
 def test_a_second_run_is_kept_out(job):
@@ -123,6 +149,8 @@ def test_a_checkpoint_moves_to_another_mesh_with_its_random_key(state, tmp_path)
     assert checkpoints.notes(checkpoints.latest()) == {"at": 3}
     with pytest.raises(AutoparError, match="already holds step 3"):
         checkpoints.save(3, state)
+    with pytest.raises(AutoparError, match="plain JSON"):
+        checkpoints.save(4, state, {"at": np.int64(4)})
 
     mesh = make_mesh(x=4)
     shardings = {"w": NamedSharding(mesh, P(None, "x")), "key": NamedSharding(mesh, P())}
