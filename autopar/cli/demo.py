@@ -43,7 +43,7 @@ _TOLERANCE = 1e-4  # of a loss, relative: sums in another order round differentl
 _ONE_DEVICE, _BY_HAND, _AUTOMATIC = "one device", "param_specs", "automatic"
 _TITLES = {
     _BY_HAND: "The batch on 'data' and param_specs on 'model', carried along by propagation",
-    _AUTOMATIC: "The automatic plan, with only the batch pinned on 'data'",
+    _AUTOMATIC: "The automatic plan, at a CPU's costs, with only the batch pinned on 'data'",
 }
 _CHECKED_AXES = {_BY_HAND: _AXES, _AUTOMATIC: ("data",)}
 
@@ -71,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
     )
 
     def on(mesh: AnyMesh) -> dict[str, Any]:
-        shared: dict[str, Any] = {"rules": rules, "donate_argnums": 0}
+        # An accelerator is so quick that the best plan for so tiny a model is not to split it.
+        shared: dict[str, Any] = {"hardware": "cpu", "rules": rules, "donate_argnums": 0}
         by_hand = parallelize(step, mesh, recipe(config, mesh), strategy="propagate", **shared)
         automatic = parallelize(step, mesh, (None, PartitionSpec("data")), **shared)
         return {_BY_HAND: by_hand, _AUTOMATIC: automatic}
