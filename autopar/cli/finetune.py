@@ -87,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
         cache = os.path.join(os.path.expanduser(args.out), "checkpoints", "compiled")
         jax.config.update("jax_compilation_cache_dir", cache)
     logging.getLogger("autopar").propagate = False  # Orbax adds a root handler, which would echo it
+    for name in ("absl", "asyncio"):  # Orbax logs pages of tracebacks for an error that it raises
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         with devices(args, "data") as mesh:
             training.finetune(job, mesh)

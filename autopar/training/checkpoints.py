@@ -155,7 +155,7 @@ def _cause(error: BaseException) -> str:
     """The system's own words, which TensorStore buries in pages of detail."""
     while error.__cause__ is not None:
         error = error.__cause__
-    if code := re.search(r"\[OS error (\d+)", str(error)):
+    if code := re.search(r"\[(?:OS error |os_error_code=')(\d+)", str(error)):
         return os.strerror(int(code[1]))
     text = getattr(error, "strerror", None) or re.split(r" \[\w+(?: \w+)?='", str(error))[0]
     return " ".join(text.split())[:400].rstrip(".")

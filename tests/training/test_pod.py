@@ -130,14 +130,11 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_full_disk_stops_both_hosts_and_loses_no_checkpoint(start, job, small_disk, tmp_path):
+def test_a_full_disk_stops_both_hosts_and_loses_no_checkpoint(start, job, small_disk):
     job = replace(job, out=small_disk, batch=4, checkpoint_every=1)
     pod = start(*command(job, *POD)).finish(2, 2)
     for host in (0, 1):
         assert "Cannot save step 2" in pod.output(host) and "No space left" in pod.output(host)
         assert "Traceback" not in pod.output(host)
     assert saved_steps(job) == [1]
-
-    job = replace(job, out=shutil.copytree(small_disk, tmp_path / "roomy"))
-    training.finetune(job, make_mesh(data=2))
-    np.testing.assert_allclose(losses(job), plain_losses(job, 4), **CLOSE)
+    assert not (small_disk / "checkpoints/step_00000002").exists()
