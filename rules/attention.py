@@ -38,6 +38,11 @@ def _is_backward(op: Op) -> bool:
     return op.name.endswith("_grad")
 
 
+def _group_size(op: Op) -> int:
+    """How many query heads share a K/V head."""
+    return op.operands[0].shape[-2] // op.operands[1].shape[-2]
+
+
 def _derive(op: Op) -> Signature:
     q, k, _ = op.operands[:3]
     *sizes, tokens, heads, width = q.shape
@@ -63,8 +68,7 @@ def _own_kv_heads(site: Site) -> Array | None:
     """Which of the local K/V heads serve this device's query heads, if not simply all."""
     if not site.axes("group"):
         return None
-    group = site.op.operands[0].shape[-2] // site.op.operands[1].shape[-2]
-    heads = site.operand_shape()[-2]
+    group, heads = _group_size(site.op), site.operand_shape()[-2]
     first = lax.axis_index(site.axes("group")) * heads
     return (first + jnp.arange(0, heads, math.gcd(heads, group))) // group
 
@@ -157,24 +161,19 @@ def _ring_backward(
 def _local_key_shape(site: Site) -> tuple[int, ...]:
     *leading, kv_heads, width = site.operand_shape(1)
     if site.axes("group"):
-        group, heads = (
-            site.op.operands[0].shape[-2] // site.op.operands[1].shape[-2],
-            site.operand_shape()[-2],
-        )
-        kv_heads = heads // math.gcd(heads, group)
+        heads = site.operand_shape()[-2]
+        kv_heads = heads // math.gcd(heads, _group_size(site.op))
     return (*leading, kv_heads, width)
 
 
 def _exchange(site: Site) -> list[Transfer]:
     if not site.axes("ring"):
         return []
-    chunk, itemsize, n = (
-        math.prod(_local_key_shape(site)),
-        site.op.operands[1].itemsize,
-        site.ways("ring"),
-    )
-    sizes = [chunk * itemsize] * 2 * (n - 1)
-    sizes += [chunk * max(itemsize, 4)] * 2 * n * _is_backward(site.op)
+    chunk, n = math.prod(_local_key_shape(site)), site.ways("ring")
+    itemsize = site.op.operands[1].itemsize
+    sizes = [chunk * itemsize] * 2 * (n - 1)  # K and V
+    if _is_backward(site.op):
+        sizes += [chunk * max(itemsize, 4)] * 2 * n  # their gradients, in float32 or wider
     return [site.sends("collective-permute", "ring", size) for size in sizes]
 
 
@@ -206,7 +205,7 @@ def _gradient_of(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _dense(q: Array, k: Array, v: Array, segment_ids: Array | None = None, **options: Any) -> Array:
-    return ops.flash_attention(q, k, v, **({"segment_ids": segment_ids} | options))
+    return ops.flash_attention(q, k, v, segment_ids=segment_ids, **options)
 
 
 _Q, _KV = "b (ring query) (kv group) _", "b ring kv _"

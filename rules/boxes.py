@@ -55,8 +55,9 @@ class Splice(NamedTuple):
     @staticmethod
     def of(op: Op | None, rewriter: Rewriter) -> Splice | None:
         """None unless `op` copies boxes forwards, and may be restated."""
-        boxes = boxes_of(op) if op and rewriter.may_restate(op) else None
-        if op is None or boxes is None or boxes.mirrored:
+        if op is None or op.name not in _DESCRIPTIONS or not rewriter.may_restate(op):
+            return None
+        if (boxes := boxes_of(op)) is None or boxes.mirrored:
             return None
         parts = [(op.operands[copy.source], copy) for copy in boxes.copies if all(copy.size)]
         if not parts or not all(result.size for result in op.results):

@@ -81,7 +81,7 @@ def _scan_local(site: Site, x: Array, combine: Combine) -> State:
 
 
 def _scan_backwards(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    """Scanning a reversed array is scanning backwards. The reversal moves on, to meet its undoing."""
+    """Scanning a reversed array is scanning backwards. The reversal moves on, and may cancel."""
     flip, primitive = op.operands[0].producer, op.primitive
     if not (flip and primitive and flip.name == "rev" and "reverse" in op.params):
         return None

@@ -48,8 +48,8 @@ def _local_start(site: Site, dim: int, start: Array, length: int) -> Array:
     """Clamped within the whole array, as on one device, then counted from this block."""
     last = site.op.operands[0].shape[dim] - length
     start = jnp.asarray(start)
-    start = jnp.minimum(start, min(last, jnp.iinfo(start.dtype).max)).astype(jnp.int32)
-    return jnp.maximum(start, 0) - site.operand_offset(dim)
+    start = jnp.clip(start, 0, min(last, np.iinfo(start.dtype).max))
+    return start.astype(jnp.int32) - site.operand_offset(dim)
 
 
 def _rows(x: Array, dim: int, first: Array, count: int) -> tuple[Array, Array]:

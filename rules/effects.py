@@ -34,7 +34,9 @@ def _share_results(site: Site) -> list[Transfer]:
     return [transfer("all-reduce", axes, y.nbytes, site.mesh) for y in site.op.results if axes]
 
 
-_ONCE = builtin("_ -> _  [on one device]", whole_signature, local=_once, exchange=_share_results)
+_ONCE = builtin(
+    "_ -> _  [on one device]", whole_signature, local=_once, exchange=_share_results, stateful=True
+)
 _EVERYWHERE = builtin("_ -> _", whole_signature)
 
 RULES = {

@@ -72,7 +72,7 @@ _NONLINEAR = """
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
     tanpi zeta
 """
-_LINEAR = "complex conj copy imag name real stage stop_gradient"
+_LINEAR = "complex conj copy imag name real stage stop_gradient xla_metadata_value"
 # With these, and the linear ops below, programs work out indices: `(arange(n) + 1) % n`.
 _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},

@@ -55,7 +55,7 @@ def _one_dimension_at_a_time(op: Op, rewriter: Rewriter) -> list[Value] | None:
 
     def in_turn(x: Array) -> Array:  # a real transform is first, and its inverse last
         if inverse:
-            return lax.fft(along_the_rest(x), kind, lengths[-1:])
+            return jnp.asarray(lax.fft(along_the_rest(x), kind, lengths[-1:]))
         return along_the_rest(lax.fft(x, kind, lengths[-1:]))
 
     return rewriter.call(in_turn, [x], op.origin)

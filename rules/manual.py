@@ -13,6 +13,7 @@ from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Op, Value
 from autopar.rules.elementwise import elementwise, elementwise_signature
+from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, signature, whole_signature
 from autopar.spmd.site import Site
@@ -38,13 +39,26 @@ def _exit(op: Op) -> Signature:
     return signature(op, [inside], [outside])
 
 
+def _stay_inside(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """Under grad, residuals leave one shard_map just to enter the next."""
+    leaving = op.operands[0].producer
+    if leaving is None or leaving.name != "shard_map_exit" or leaving.params != op.params:
+        return None
+    return leaving.operands if leaving.result_pin == op.operand_pin else None
+
+
 def _edge(
-    notation: str, derive: Callable[[Op], Signature], inner: Callable[[Site], Layout]
+    notation: str,
+    derive: Callable[[Op], Signature],
+    inner: Callable[[Site], Layout],
+    **behaviour: Any,
 ) -> Rule:
     def allows(site: Site) -> bool:
         return inner(site).used_axes.isdisjoint(site.op.params["manual"])
 
-    return builtin(f"{notation}  [pinned]", derive, local=_identity, allows=allows, aliases=True)
+    return builtin(
+        f"{notation}  [pinned]", derive, local=_identity, allows=allows, aliases=True, **behaviour
+    )
 
 
 def _collective(
@@ -81,7 +95,9 @@ def _all_gather(site: Site, x: Array) -> Any:
 _AS_WRITTEN = builtin("_ -> _  [as written]", whole_signature)
 
 RULES = {
-    "shard_map_enter": _edge("s a -> _ a", _enter, lambda site: site.placement.results[0]),
+    "shard_map_enter": _edge(
+        "s a -> _ a", _enter, lambda site: site.placement.results[0], rewrite=_stay_inside
+    ),
     "shard_map_exit": _edge("_ a -> s a", _exit, lambda site: site.placement.operands[0]),
     "pvary": elementwise(local=_identity),
     "axis_index": _AS_WRITTEN,

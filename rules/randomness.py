@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,8 @@ def _fold_in(op: Op) -> Signature:
 def _bits(op: Op) -> Signature:
     """Threefry hashes each element's own position, so a device can make just its part."""
     words = len(op.results) * -(-op.params["bit_width"] // 32)
-    if _generator(op) == "fry" and jax.config.jax_threefry_partitionable and words <= 2:
+    by_position = jax.config.values["jax_threefry_partitionable"]
+    if _generator(op) == "fry" and by_position and words <= 2:
         return batched(op, op.results[0].ndim)
     return _per_key(op)
 
@@ -69,6 +71,11 @@ def _positions(site: Site, first_dim: int) -> tuple[Array, Array]:
     return high, low
 
 
+def _poisson(keys: Array, rates: Array, **_: Any) -> Array:
+    """For `infer`, since JAX does not export the primitive."""
+    return jax.vmap(_poisson)(keys, rates) if keys.ndim else jax.random.poisson(keys, rates)
+
+
 _PER_KEY = builtin("keys -> keys _", _per_key)
 _ONE_STREAM = builtin("_ -> _  [one stream, which no device can skip ahead in]", whole_signature)
 
@@ -78,7 +85,7 @@ RULES = {
     "random_seed": _PER_KEY,
     "random_split": _PER_KEY,
     "random_gamma": _PER_KEY,
-    "random_poisson": _PER_KEY,
+    "random_poisson": builtin("keys -> keys _", _per_key, call=_poisson),
     "raw_bits": _PER_KEY,
     "random_wrap": builtin(
         "... _ -> ...", common_leading_dims, call=jax.random.wrap_key_data, fuses=True

@@ -87,7 +87,8 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
         mine = reduce(x, axis=dim)
         wins = (mine == device.all_reduce(mine, axes, how)) | (mine != mine)  # NaN always wins
         index = (index + site.operand_offset(dim)).astype(index.dtype)
-        return device.all_reduce(jnp.where(wins, index, jnp.iinfo(index.dtype).max), axes, "min")
+        never = device.neutral("min", index.dtype)
+        return device.all_reduce(jnp.where(wins, index, never), axes, "min")
 
     def exchange(site: Site) -> list[Transfer]:
         (dim,), rows = site.op.params["axes"], math.prod(site.result_shape())

@@ -68,7 +68,8 @@ def _iota_local(site: Site) -> Array:
 
 
 def _iota_constant(op: Op) -> np.ndarray:
-    return np.indices(op.results[0].shape, sparse=True)[op.params["dimension"]]
+    dim: int = op.params["dimension"]
+    return np.indices(op.results[0].shape, sparse=True)[dim]
 
 
 def _transpose(op: Op) -> Signature:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ def _write(route: Route, round_: Round, target: int, block: Array, into: Array) 
     return lax.slice(lax.dynamic_update_slice(padded, block, start), (0,) * into.ndim, into.shape)
 
 
-def _mine(route: Route, rows: dict[int, Shape]) -> list[Any]:
+def _mine(route: Route, rows: Mapping[int, Shape]) -> list[Any]:
     """This device's row of a table. Entries that all devices share stay constants."""
     table = np.array([rows.get(d, next(iter(rows.values()))) for d in range(route.devices)])
     return [

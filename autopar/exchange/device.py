@@ -16,7 +16,7 @@ from autopar.layouts.mesh import Axes
 
 
 def is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 def neutral(op: Reduction, dtype: Any) -> Any:
@@ -26,14 +26,16 @@ def neutral(op: Reduction, dtype: Any) -> Any:
     if dtype == jnp.bool_:
         return op == "min"
     if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(jnp.iinfo(dtype).max if op == "min" else jnp.iinfo(dtype).min, dtype)
+        return np.array(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min, dtype)
     return np.inf if op == "min" else -np.inf
 
 
 def on_data(move: Callable[[Array], Array], x: Array) -> Array:
     """Moves a key array as its integers, whose dimensions trail the array's own."""
     if is_key(x.dtype):
-        return jax.random.wrap_key_data(move(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        data = move(jax.random.key_data(x))
+        keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return keys
     return move(x)
 
 
@@ -46,30 +48,23 @@ def keep_where(keep: Array, x: Array) -> Array:
     return on_data(lambda data: jnp.where(keep, data, jnp.zeros_like(data)), x)
 
 
-def summing(collective: Callable[[Array], Array], x: Array) -> Array:
-    """Runs a collective that adds, so that it keeps the dtype. Bools add as `or`."""
-    if x.dtype == jnp.bool_:
-        return collective(x.astype(jnp.uint8)) != 0
-    return on_data(collective, x)
-
-
 def all_reduce(x: Array, axes: Axes, op: Reduction = "sum") -> Array:
-    if op == "sum":
-        return summing(lambda data: lax.psum(data, axes), x)
-    return _extreme(x, axes, op)
+    """Bools add as `or`."""
+    if op == "sum" and x.dtype != jnp.bool_:
+        return on_data(lambda data: lax.psum(data, axes), x)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _extreme(x, axes, op)
+    reduce: Callable[[Array, Axes], Array] = lax.pmin if op == "min" else lax.pmax
+    return reduce(x.astype(jnp.uint8), axes) != 0 if x.dtype == jnp.bool_ else reduce(x, axes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _extreme(x: Array, axes: Axes, op: Reduction) -> Array:
-    reduce = lax.pmax if op == "max" else lax.pmin
-    if x.dtype == jnp.bool_:
-        return jnp.asarray(reduce(x.astype(jnp.uint8), axes) != 0)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return jnp.asarray(reduce(x, axes))
+    reduce: Callable[[Array, Axes], Array] = lax.pmax if op == "max" else lax.pmin
     # pmax and pmin drop NaN, which a maximum on one device keeps. So reduce integers that sort
     # as the floats do, with NaN at the winning end.
     integer = jnp.dtype(f"int{8 * x.dtype.itemsize}")
-    limits = jnp.iinfo(integer)
+    limits = np.iinfo(integer)
 
     def flip_negatives(bits: Array) -> Array:
         return jnp.where(bits < 0, bits ^ jnp.array(limits.max, integer), bits)
@@ -95,7 +90,13 @@ def all_gather(x: Array, axes: Axes, dim: int, *, tiled: bool = True) -> Array:
 
 
 def reduce_scatter(x: Array, axes: Axes, dim: int, *, tiled: bool = True) -> Array:
-    return summing(lambda data: lax.psum_scatter(data, axes, scatter_dimension=dim, tiled=tiled), x)
+    def scatter(data: Array) -> Any:
+        return lax.psum_scatter(data, axes, scatter_dimension=dim, tiled=tiled)
+
+    if x.dtype != jnp.bool_:
+        return on_data(scatter, x)
+    counter = jnp.uint8 if lax.axis_size(axes) < 256 else jnp.uint32  # must not wrap around to 0
+    return jnp.not_equal(scatter(x.astype(counter)), 0)
 
 
 def all_to_all(x: Array, axes: Axes, split: int, concat: int) -> Array:

@@ -38,11 +38,10 @@ def _all_to_all(step: Step, x: Array, mesh: MeshShape) -> Array:
     extra = ((),) * (x.ndim - len(step.before.dims))  # a key's own integers
 
     def labels(dims: tuple[tuple[str, ...], ...]) -> list[str | int]:
-        return [
-            label
-            for dim, axes in enumerate(dims + extra)
-            for label in (*(axis for axis in axes if axis in step.axes), dim)
-        ]
+        found: list[str | int] = []
+        for dim, axes in enumerate(dims + extra):
+            found += [*(axis for axis in axes if axis in step.axes), dim]
+        return found
 
     def ways(axes: tuple[str, ...]) -> int:
         return mesh.ways(tuple(axis for axis in axes if axis in step.axes))

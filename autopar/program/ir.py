@@ -120,4 +120,5 @@ def _comparable(param: Any) -> Hashable:
         hash(param)
     except TypeError:
         return id(param)
-    return type(param), param
+    kind: type = type(param)  # tells 1 from True
+    return kind.__name__, param

@@ -21,7 +21,7 @@ from autopar.program.ir import Op, Origin, Value
 from autopar.spmd.notation import REST, Notation, solve_sizes
 
 _GUESSES = (np.float32, np.int32, np.bool_, np.complex64, np.uint32)  # for a bare shape, in order
-_MOST_ATTEMPTS = 64
+_MOST_MIXTURES = 64
 
 
 def shape_of(given: Any) -> Shape:
@@ -62,14 +62,15 @@ def traced_op(
 def _dtypes(shapes: Sequence[Any]) -> Iterator[list[Any]]:
     """Likely dtypes first: all the same, then floats with more and more others among them."""
     bare = [i for i, shape in enumerate(shapes) if not hasattr(shape, "dtype")]
+    guesses: list[dict[int, Any]] = [dict.fromkeys(bare, dtype) for dtype in _GUESSES]
     mixed = (
         dict.fromkeys(chosen, dtype)
         for count in range(1, len(bare))
-        for dtype in _GUESSES[1:3]
+        for dtype in (np.int32, np.bool_)
         for chosen in itertools.combinations(bare[::-1], count)
     )
-    alike = (dict.fromkeys(bare, dtype) for dtype in _GUESSES[: 5 if bare else 1])
-    for guess in itertools.islice(itertools.chain(alike, mixed), _MOST_ATTEMPTS):
+    guesses += itertools.islice(mixed, _MOST_MIXTURES)
+    for guess in guesses if bare else [{}]:
         given = (getattr(s, "dtype", guess.get(i, np.float32)) for i, s in enumerate(shapes))
         yield [jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True) for dtype in given]
 

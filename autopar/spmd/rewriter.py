@@ -34,7 +34,8 @@ class Rewriter(Builder):
         """The new ops may in turn be rewritten, so they must be nearer to their final form."""
         if self.revisit is None:
             return super().call(fn, operands, origin)
-        builder, final = Builder(self.mesh), {}
+        builder = Builder(self.mesh)
+        final: dict[Value, Value] = {}
         results = builder.call(fn, operands, origin)
         for op in builder.ops:
             final |= dict(zip(op.results, self.revisit(op), strict=True))

@@ -62,6 +62,7 @@ class Behaviour(NamedTuple):
     call: Callable[..., Any] | None = None  # the function that makes the op, for `infer`
     alternatives: bool = False  # just one of the regions runs
     cheap: bool = False  # made again for each consumer, in the layout that it wants
+    stateful: bool = False  # two calls differ, though JAX lists no effect for it
     aliases: bool = False  # each result is its operand's own memory
     pointwise: bool = False  # in a large graph, it may share one decision with its like
     fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory

@@ -13,7 +13,7 @@ from autopar.layouts.layout import Reduction, Shape
 from autopar.program.ir import Op, Value
 
 # One dimension: None if it must stay whole, a factor's name, or a list of them, major first.
-Label = Hashable | Sequence[Hashable]
+Label = Hashable | list[Any]
 Dims = tuple[tuple[int, ...], ...]
 
 
@@ -115,7 +115,7 @@ def _keeps_sums(old: Any, new: Any) -> bool:
         return _is_number(old)
     if not (jnp.issubdtype(old, jnp.inexact) and jnp.issubdtype(new, jnp.inexact)):
         return False
-    was, now = jnp.finfo(old), jnp.finfo(new)
+    was, now = map(jnp.finfo, (old, new))
     return bool(now.nmant >= was.nmant and now.nexp >= was.nexp)
 
 

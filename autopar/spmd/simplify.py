@@ -33,7 +33,7 @@ def _rewrite_and_merge(block: Program, rewriter: Rewriter) -> None:
 
     def restate(op: Op) -> list[Value]:
         behaviour, key = rewriter.behaviour(op), (op.kind(), *op.operands)
-        if op.has_effects or op.regions or behaviour.ports:
+        if op.has_effects or op.regions or behaviour.ports or behaviour.stateful:
             return rewriter.add(op)
         if key not in seen:
             rewrite = None if op.result_pin else behaviour.rewrite

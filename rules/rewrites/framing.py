@@ -17,9 +17,9 @@ from jax import Array, lax
 
 from autopar.exchange.device import neutral
 from autopar.exchange.routing import Copy
-from autopar.layouts.layout import Reduction
-from autopar.program.ir import Op, Program, Value
-from autopar.rules.boxes import Splice, all_of, boxes_of, moved_dims, with_entry
+from autopar.layouts.layout import Reduction, Shape
+from autopar.program.ir import Op, Origin, Program, Value
+from autopar.rules.boxes import Part, Splice, all_of, boxes_of, moved_dims, with_entry
 from autopar.spmd.rewriter import Rewriter
 
 Users = dict[Value, list[tuple[Op | Program, int]]]
@@ -187,25 +187,30 @@ def _put_in_frame(block: Program, rewriter: Rewriter, span: _Span, frame: int, o
         if not (isinstance(user, Op) and position in span.inside.get(user, ()))
     }
 
-    def place(value: Value) -> tuple[int, ...]:
-        return with_entry((0,) * value.ndim, span.dims[value], offset)
+    def box(value: Value) -> tuple[Copy, Shape]:
+        return all_of(value.shape), with_entry((0,) * value.ndim, span.dims[value], offset)
 
-    def convert(values: list[Value], inside: set[int], first: int, op: Op) -> None:
-        """Gives each of the span's values the form, bare or framed, that its maker does not."""
-        for index, value in enumerate(values, first):
-            if value in framed and index not in inside:
-                copy = all_of(value.shape)._replace(target_start=place(value))
-                rewriter.add(Splice([(value, copy)]).making([framed[value]], op.origin))
-            elif value in framed and value in needed_bare:
-                copy = all_of(value.shape)._replace(source_start=place(value))
-                rewriter.add(Splice([(framed[value], copy)]).making([value], op.origin))
+    def paste(value: Value, origin: Origin) -> None:
+        copy, start = box(value)
+        splice = Splice([(value, copy._replace(target_start=start))])
+        rewriter.add(splice.making([framed[value]], origin))
+
+    def cut_out(value: Value, origin: Origin) -> None:
+        copy, start = box(value)
+        splice = Splice([(framed[value], copy._replace(source_start=start))])
+        rewriter.add(splice.making([value], origin))
 
     rewriter.ops = []
-    convert(block.inputs, set(), 0, next(iter(span.inside)))
+    for value in filter(framed.__contains__, block.inputs):
+        paste(value, next(iter(span.inside)).origin)
     for op in block.ops:
         inside = span.inside.get(op, set())
         rewriter.add(_in_frame(op, span, framed, offset, rewriter) if inside else op)
-        convert(op.results, inside, len(op.operands), op)
+        for index, value in enumerate(op.results, len(op.operands)):
+            if value in framed and index not in inside:
+                paste(value, op.origin)
+            elif value in framed and value in needed_bare:
+                cut_out(value, op.origin)
     block.ops = rewriter.ops
 
 
@@ -216,41 +221,38 @@ def _in_frame(
     new = [framed[value] if index in span.inside[op] else value for index, value in arrays]
     operands, results = new[: len(op.operands)], new[len(op.operands) :]
     if splice := Splice.of(op, rewriter):
-        parts = []
-        for source, copy in splice.parts:
-            target = op.results[copy.target]
-            for value, side in ((source, "source_start"), (target, "target_start")):
-                copy = _shifted(copy, side, span.dims[value], offset) if value in framed else copy
-            source = framed.get(source, source)
-            if target in framed:
-                copy = _widened(copy, source, results[copy.target], span, target)
-            parts.append((source, copy))
+        parts = [
+            _reframed(source, copy, op.results[copy.target], span, framed, offset)
+            for source, copy in splice.parts
+        ]
         return Splice(parts, splice.fill).making(results, op.origin)
     if how := span.reduces.get(op):
-        for index in sorted(span.inside[op] & set(range(len(operands)))):
-            dim = span.dims[op.operands[index]]
-            operands[index] = _masked(
-                operands[index], dim, range(offset, offset + span.size), how, op, rewriter
-            )
+        rows = range(offset, offset + span.size)
+        for index, value in enumerate(op.operands):
+            if index in span.inside[op]:
+                operands[index] = _masked(framed[value], span.dims[value], rows, how, op, rewriter)
     stretched, stretch = op.copy(operands, results), rewriter.behaviour(op).stretch
     assert stretch is not None
     stretched.params = op.params | stretch.params(stretched)
     return stretched
 
 
-def _shifted(copy: Copy, side: str, dim: int, offset: int) -> Copy:
-    start = getattr(copy, side)
-    return copy._replace(**{side: with_entry(start, dim, start[dim] + offset)})
+def _reframed(
+    source: Value, copy: Copy, target: Value, span: _Span, framed: dict[Value, Value], offset: int
+) -> Part:
+    def shifted(start: Shape, value: Value) -> Shape:
+        dim = span.dims.get(value)
+        return start if dim is None else with_entry(start, dim, start[dim] + offset)
 
-
-def _widened(copy: Copy, source: Value, frame: Value, span: _Span, bare: Value) -> Copy:
-    """Rows that stay where they are take the spare rows along, so nothing moves along them."""
-    dim = span.dims[bare]
-    stays = copy.source_start[dim] == copy.target_start[dim] and copy.size[dim] == span.size
-    if not stays or source.shape[dim] != frame.shape[dim]:
-        return copy
-    starts = (with_entry(start, dim, 0) for start in (copy.source_start, copy.target_start))
-    return Copy(copy.source, copy.target, *starts, with_entry(copy.size, dim, frame.shape[dim]))
+    old, new = shifted(copy.source_start, source), shifted(copy.target_start, target)
+    source, size = framed.get(source, source), copy.size
+    if (dim := span.dims.get(target)) is not None:
+        frame = framed[target].shape[dim]
+        if old[dim] == new[dim] and size[dim] == span.size and source.shape[dim] == frame:
+            # The rows stay where they are. With the spare ones, nothing moves along them at all.
+            old, new = with_entry(old, dim, 0), with_entry(new, dim, 0)
+            size = with_entry(size, dim, frame)
+    return source, copy._replace(source_start=old, target_start=new, size=size)
 
 
 def _masked(x: Value, dim: int, rows: range, how: Reduction, op: Op, rewriter: Rewriter) -> Value:

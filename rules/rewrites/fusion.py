@@ -125,7 +125,7 @@ def _rows(x: Value, dim: int, order: Sequence[int]) -> Splice:
 
 
 def _composed(first: Copy, second: Copy) -> Copy | None:
-    """The part of `second` that reads what `first` wrote, as one copy from the source of `first`."""
+    """The part of `second` that reads what `first` wrote, as a copy from where that came from."""
     start = np.maximum(first.target_start, second.source_start)
     stop = np.minimum(
         np.add(first.target_start, first.size), np.add(second.source_start, second.size)
@@ -224,7 +224,7 @@ def cancel_reversals(op: Op, rewriter: Rewriter) -> list[Value] | None:
 
 
 def join_disjoint(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    """A sum of zero-padded arrays that do not overlap, as the gradient of slices is, is a splice."""
+    """A sum of zero-padded arrays that do not overlap is a splice. Slices have such gradients."""
     addends = [
         _traced(x, rewriter) if x.shape == op.results[0].shape else None for x in op.operands
     ]

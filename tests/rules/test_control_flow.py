@@ -1,6 +1,7 @@
 """Loops, branches, checkpoints, callbacks and fallbacks, end to end."""
 
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -173,6 +174,31 @@ def test_a_table_without_the_rules_for_control_flow_is_refused():
     step = propagated(lambda x: lax.map(jnp.sin, x), (ROWS,), rules={"sin": ap.Rule("a -> a")})
     with pytest.raises(ap.AutoparError, match=r"scan at .* rules=ap.RULES \|"):
         step.plan(X)
+
+
+def test_calls_with_their_own_transposes_and_batching_are_inlined():
+    doubled = jax.custom_batching.custom_vmap(lambda x: 2 * x)
+
+    def fn(x, w):
+        y = jax.custom_derivatives.linear_call(jnp.multiply, jnp.multiply, w[0] * W[0], x)
+        return doubled(y)
+
+    assert sent(fn, (X, W), (ROWS, P()), ROWS) == 0
+
+
+def test_two_stateful_draws_differ_and_every_device_agrees_on_them():
+    draws = propagated(lambda: [lax.rng_uniform(0.0, 1.0, (4,)) for _ in range(2)], ())()
+    assert not np.array_equal(*draws)
+    assert_same(draws, list(map(np.asarray, draws)))
+
+
+def test_64_bit_draws_and_positions():
+    def fn(x, at):
+        noise = jax.random.uniform(jax.random.key(1), x.shape, jnp.float64)
+        return x + noise, lax.dynamic_slice_in_dim(x, at, 1, allow_negative_indices=False)
+
+    with jax.enable_x64(True):
+        sent(fn, (X.astype(np.float64), np.int64(5 - 2**32)), (ROWS, P()), (ROWS, P()))
 
 
 def test_sizes_that_the_mesh_does_not_divide():

@@ -19,7 +19,8 @@ LEFT_TO_THE_FALLBACK = {
         custom_jvp_call_jaxpr custom_lin tie zeros_like
     """,
     "made only while JAX lowers another op, or exports a program": """
-        dim_as_value dimension_size from_edtype iota_2x32_shape shape_assertion to_edtype unreachable
+        dim_as_value dimension_size from_edtype iota_2x32_shape shape_assertion to_edtype
+        unreachable
     """,
     "mutable state, which tracing refuses": """
         addupdate box_get box_set core_map empty_ref free_ref freeze get log_extend log_read new_box
@@ -53,7 +54,7 @@ def is_excused(name):
 
 @functools.cache
 def jax_primitives():
-    """All that the public modules export, and all that JAX's lax, random and linalg code defines."""
+    """All that the public modules export, and all others that JAX defines, bar Pallas's."""
     modules = [lax, lax.linalg, jax.random, jax.extend.random, primitives]
     ours = (module for module in gc.get_objects() if isinstance(module, type(jax)))
     modules += [module for module in ours if module.__name__.startswith("jax._src.")]
@@ -79,6 +80,7 @@ NO_PUBLIC_WAY_TO_MAKE = {
     "stage",
     "raw_bits",
     "empty2",
+    "xla_metadata_value",
 }
 A_LOOP_IN_OLDER_JAX = {"random_gamma_grad"}
 NO_VALUE_TO_COMPARE = {"empty"}

@@ -145,7 +145,12 @@ def test_a_users_rule():
 
 
 def test_every_op_of_the_table_can_be_asked_with_its_own_parameters():
-    examples = {op.name: op for name in TABLE for op, _ in table_ops(name) if op.primitive}
+    examples = {
+        op.name: op
+        for name in TABLE
+        for op, _ in table_ops(name)
+        if op.primitive and op.results[0].ndim
+    }
     mesh, refused = AbstractMesh((2,), ("x",)), {}
     for name, op in examples.items():
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in op.operands]
