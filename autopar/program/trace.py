@@ -98,6 +98,8 @@ def _advice(error: Exception) -> str | None:
         return "Use lax.dynamic_slice, or list the argument in static_argnums or static_argnames."
     if "should match the mesh passed to shard_map" in text:
         return "Use one mesh for the shard_map and for parallelize."
+    if "in_specs passed to shard_map" in text:
+        return "Over Explicit axes, give parallelize in_specs that agree with the shard_map's."
     is_about_a_spec = "^DuplicateSpecError|^ValueError.*(with_sharding_constraint|Resource axis)"
     return "" if re.search(is_about_a_spec, text, re.DOTALL) else None
 

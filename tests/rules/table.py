@@ -360,7 +360,8 @@ def randomness(seeds, rates):
         random.wrap_key_data(random.key_data(random.clone(keys))),
         jax.vmap(lambda key: random.bits(key, (12,)))(others),
         jex_random.threefry2x32_p.bind(seeds, seeds, seeds, seeds),
-        [jax.vmap(draw)(keys, rates) for draw in (random.gamma, random.poisson)],
+        jax.vmap(random.gamma)(keys, rates),
+        jax.vmap(random.poisson)(keys, rates) if jax.__version_info__ >= (0, 12) else (),
     ]
 
 

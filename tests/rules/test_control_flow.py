@@ -178,6 +178,7 @@ def test_a_table_without_the_rules_for_control_flow_is_refused():
 
 def test_calls_with_their_own_transposes_and_batching_are_inlined():
     doubled = jax.custom_batching.custom_vmap(lambda x: 2 * x)
+    doubled.def_vmap(lambda size, batched, x: (2 * x, *batched))
 
     def fn(x, w):
         y = jax.custom_derivatives.linear_call(jnp.multiply, jnp.multiply, w[0] * W[0], x)
