@@ -29,9 +29,10 @@ class Recipe:
         """It does not depend on `steps`, so a run that is extended equals one that was longer."""
         warmup, end = self.job.warmup, self.job.decay_steps
         rate: jax.Array = self.peak_rate * jnp.minimum((done + 1) / max(warmup, 1), 1)
-        if end is not None:
-            rate *= optax.cosine_decay_schedule(1, end - warmup, 0.1)(jnp.maximum(done - warmup, 0))
-        return rate
+        if end is None:
+            return rate
+        decay = optax.cosine_decay_schedule(1, end - warmup, 0.1)
+        return rate * jnp.asarray(decay(jnp.maximum(done - warmup, 0)))
 
     def start(self, params: Tree) -> Tree:
         optimizer = self._optimizer.init(self._trained(params))
@@ -66,8 +67,8 @@ class Recipe:
         return {"text": params["text"]} if self.job.freeze_vision else params
 
 
-def _count_labels(batch: Tree) -> Any:
-    return (batch["targets"] >= 0).sum()
+def _count_labels(batch: Tree) -> jax.Array:
+    return jnp.sum(batch["targets"] >= 0)
 
 
 def _matrices(params: Tree) -> Any:
