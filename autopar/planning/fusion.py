@@ -109,8 +109,8 @@ class Fusion:
     def in_order(self, free: Collection[Buffer]) -> list[Kernel]:
         """Program order, but what frees as much as it makes runs as soon as it can.
 
-        That updates each weight, and frees its gradient, during the backward pass. Buffers in `free`
-        take no room.
+        That updates each weight, and frees its gradient, during the backward pass. Buffers in
+        `free` take no room.
         """
         users: dict[Buffer, set[int]] = {}
         for index, kernel in enumerate(self.kernels):

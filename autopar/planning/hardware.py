@@ -115,7 +115,9 @@ class Hardware:
 
     @classmethod
     def from_json(cls, fields: dict[str, object]) -> Hardware:
-        return cls(**{k: math.inf if v is None else v for k, v in fields.items()})  # type: ignore[arg-type]
+        return cls(
+            **{k: math.inf if (k, v) == ("memory_bytes", None) else v for k, v in fields.items()}
+        )  # type: ignore[arg-type]
 
 
 def _gpu(name: str, tflops: float, gb: float, hbm: float, link: float, network: float) -> Hardware:
@@ -194,7 +196,7 @@ class Machine:
         if kind == "collective-permute":
             crossing, hops = float(islands > 1), (float(islands == 1), float(islands > 1))
         else:
-            # A gather or a reduction crosses once for a whole island; an all-to-all, for each device.
+            # A gather or a reduction crosses once for each island; an all-to-all, for each device.
             near = devices / islands
             crossing = (islands - 1) * (near if kind == "all-to-all" else 1) / max(devices - 1, 1)
             passes = 2 if kind == "all-reduce" else 1

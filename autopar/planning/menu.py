@@ -107,7 +107,7 @@ class Menu:
     def _price(self, node: Node, choice: Choice) -> tuple[Placement, float] | None:
         key = (node.kind, choice)
         if key not in self._priced:
-            # Elementwise ops that share a decision pass no sums, but differ in their slots for them.
+            # Ops that share a decision pass no sums, but differ in their slots for them.
             slots, allows = _slots(node), node.behaviour.allows
             placement = place(node.signature, (*choice, *[()] * slots)[:slots], self.mesh)
             site = placement and Site(node.op, node.signature, placement, self.mesh)
@@ -122,7 +122,7 @@ def _slots(node: Node) -> int:
 
 
 def _axis_orders(graph: Graph) -> list[Axes]:
-    """In which orders axes may share a dimension: any, or for a large graph the mesh's and the pins'.
+    """The orders in which axes may share a dimension: for a large graph, the mesh's and pins'.
 
     The others multiply the choices, and most only mirror one of these.
     """

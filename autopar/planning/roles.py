@@ -66,7 +66,7 @@ def _with_passes(
 
 
 def _useful_passes(graph: Graph, splittable: Sequence[set[int]]) -> dict[Node, list[int]]:
-    """Where putting off a sum can pay: on the way to a smaller value, another sum, or a loop's edge."""
+    """Where putting off a sum can pay: on the way to a smaller value, another sum, or a loop."""
 
     def sums(node: Node) -> bool:
         return any(
