@@ -15,7 +15,7 @@ from autopar.errors import AutoparError
 def join_hosts(
     coordinator: str | None = None, num_processes: int | None = None, process_id: int | None = None
 ) -> None:
-    """Starts `jax.distributed` if this process is one of several. Call it before JAX computes.
+    """Starts `jax.distributed` if this process is one of several. Call it before JAX starts.
 
     What the arguments leave open comes from JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and
     JAX_PROCESS_ID, and then from Slurm, Open MPI or a TPU machine. With no sign of any of these,
@@ -56,6 +56,10 @@ def join_hosts(
         if unasked and launcher == "tpu" and isinstance(error, ValueError):
             return  # a machine with TPUs that belongs to no pod
         raise AutoparError(f"Cannot join the other hosts: {error}") from error
+    # On CPUs only process 0 finds its programs in the cache. On JAX 0.12, a cached program and a
+    # fresh one then wait for each other for ever.
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def _launcher() -> str | None:
