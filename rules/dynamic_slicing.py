@@ -65,14 +65,17 @@ def _slice_local(site: Site, x: Array, *starts: Array) -> Array:
     for dim in split:
         rows, mine = _rows(x, dim, _local_start(site, dim, starts[dim], window[dim]), window[dim])
         x = lax.select(mine, rows, jnp.zeros_like(rows))
-    return site.bind(x, *starts, slice_sizes=site.result_shape())[0]
+    # XLA merges this slice with one before or after it, such as a reshard's, and then clamps a
+    # start that is out of range by the wrong size. So none is left out of range.
+    at = [jnp.int32(0)] * x.ndim
+    for dim in set(_cut_dims(site.op.operands[0], window)) - set(split):
+        at[dim] = _local_start(site, dim, starts[dim], window[dim])
+    return site.bind(x, *at, slice_sizes=site.result_shape())[0]
 
 
 def _update_local(site: Site, x: Array, update: Array, *starts: Array) -> Array:
     window = site.op.operands[1].shape
     split = [dim for dim in _cut_dims(site.op.operands[0], window) if site.axes(dim)]
-    if not split:
-        return site.bind(x, update, *starts)[0]
     at = [jnp.int32(0)] * x.ndim
     mine = jnp.ones(update.shape, bool)
     for dim in _cut_dims(site.op.operands[0], window):
@@ -82,6 +85,8 @@ def _update_local(site: Site, x: Array, update: Array, *starts: Array) -> Array:
         if dim in split:
             update, exists = _rows(update, dim, at[dim] - start, count)
             mine = _rows(mine, dim, at[dim] - start, count)[0] & exists
+    if not split:
+        return site.bind(x, update, *at)[0]
     old = lax.dynamic_slice(x, at, update.shape)
     return lax.dynamic_update_slice(x, lax.select(mine, update, old), at)
 

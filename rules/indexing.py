@@ -110,9 +110,11 @@ def _gather(op: Op) -> Signature:
 def _gather_local(site: Site, table: Array, indices: Array) -> list[Array]:
     op = site.op
     sizes = tuple(map(min, op.params["slice_sizes"], table.shape))
-    if not (axes := _table_axes(site)):
-        return site.bind(table, indices, slice_sizes=sizes)
     clip = op.params["mode"] != GatherScatterMode.FILL_OR_DROP
+    if not (axes := _table_axes(site)):
+        if clip and 0 < indices.size == indices.shape[-1]:  # to XLA a dynamic slice: see there
+            _, indices, _ = _local_access(site, indices, clip=True)
+        return site.bind(table, indices, slice_sizes=sizes)
     access, indices, valid = _local_access(site, indices, clip=clip)
     sizes = tuple(1 if dim in access.dropped_dims else size for dim, size in enumerate(sizes))
     (rows,) = site.bind(table, indices, slice_sizes=sizes, fill_value=0, **_dropping(op, access))

@@ -202,6 +202,17 @@ def test_64_bit_draws_and_positions():
         sent(fn, (X.astype(np.float64), np.int64(5 - 2**32)), (ROWS, P()), (ROWS, P()))
 
 
+def test_a_window_past_the_end_survives_the_reshard_after_it():
+    """XLA merges the two dynamic slices, and would clamp the first by the size of the second."""
+    numbers = lax.GatherDimensionNumbers((0, 1), (), (0,))
+
+    def windows(x, at):
+        gathered = lax.gather(x, at[None], numbers, (8, 8), mode="clip")
+        return lax.dynamic_slice_in_dim(x, at, 8), gathered
+
+    sent(windows, (X, np.int32(15)), (P(), P()), ROWS)
+
+
 def test_sizes_that_the_mesh_does_not_divide():
     def odd(x, w):
         y = jnp.concatenate([x, x[:5]])[2:] @ w[:, :7]  # 19 by 7
