@@ -95,7 +95,7 @@ class Request:
             strategies.check_fits(usage, settings.memory_limit, settings.strategy)
         else:
             with planning_progress() as progress:
-                _, schedule, usage = strategies.choose(
+                schedule, usage = strategies.choose(
                     settings.strategy, graph, machine, settings.memory_limit, progress
                 )
         args, kwargs = call.tree.unflatten(self._shardings(specs, schedule.root.inputs))

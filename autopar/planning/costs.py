@@ -104,7 +104,8 @@ class Objective(abc.ABC):
             distinct = [[known.get((a, b)) or self._pair(a, b) for b in columns] for a in rows]
             picks = np.ix_([*map(rows.index, sources)], [*map(columns.index, targets)])
             self._tables[key] = rates = np.moveaxis(np.array(distinct)[picks], -1, 0).copy()
-        return rates[0] * (nbytes * trips) + rates[1] * self._repeats(trips)  # type: ignore[no-any-return]
+        table: Costs = rates[0] * (nbytes * trips) + rates[1] * self._repeats(trips)
+        return table
 
     def _pair(self, source: Layout, target: Layout) -> tuple[float, float]:
         """Past the first, neither the order of dimensions matters nor those that stay whole."""

@@ -10,6 +10,7 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -114,10 +115,9 @@ class Hardware:
         return {k: None if v == math.inf else v for k, v in dataclasses.asdict(self).items()}
 
     @classmethod
-    def from_json(cls, fields: dict[str, object]) -> Hardware:
-        return cls(
-            **{k: math.inf if (k, v) == ("memory_bytes", None) else v for k, v in fields.items()}
-        )  # type: ignore[arg-type]
+    def from_json(cls, fields: dict[str, Any]) -> Hardware:
+        unlimited = {"memory_bytes": math.inf} if fields.get("memory_bytes", 0) is None else {}
+        return cls(**(fields | unlimited))
 
 
 def _gpu(name: str, tflops: float, gb: float, hbm: float, link: float, network: float) -> Hardware:

@@ -144,9 +144,8 @@ class Search:
                 own = user.stays_split and maker.role != "op"
                 (alone if own else sharing).add(Terminal(self._member[user.index], at))
             trips = self.graph.trips_of[value]
-            links[
-                Link(source, tuple(sorted(sharing)), tuple(sorted(alone)), value.nbytes, trips)
-            ] += 1
+            link = Link(source, tuple(sorted(sharing)), tuple(sorted(alone)), value.nbytes, trips)
+            links[link] += 1
         return links
 
     def _axis_groups(self) -> list[Axes]:
@@ -186,9 +185,8 @@ class Search:
             problem.costs[variable(member.decision)] += runs * options[member].costs
 
         def end(terminal: Terminal) -> tuple[int, tuple[Layout, ...]]:
-            return variable(terminal.member.decision), options[terminal.member].layouts[
-                terminal.array
-            ]
+            member, array = terminal
+            return variable(member.decision), options[member].layouts[array]
 
         for number, (link, count) in enumerate(self._links.items(), 1):
             source = end(link.source)

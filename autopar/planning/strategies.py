@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import gc
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 from autopar.errors import AutoparError
 from autopar.planning.costs import Time, Traffic
 from autopar.planning.fitting import Progress, Trial, fit
 from autopar.planning.folding import is_small
-from autopar.planning.forecast import sent_by, totals
+from autopar.planning.forecast import totals
 from autopar.planning.graph import Graph, pin_of
 from autopar.planning.hardware import Machine
 from autopar.planning.holds import with_holds
 from autopar.planning.memory import Usage
 from autopar.planning.menu import Menu
+from autopar.planning.obstruction import obstructed_axes
 from autopar.planning.roles import any_roles, propagated_roles
-from autopar.planning.schedule import Move, Schedule
-from autopar.planning.search import Answer, Search
-from autopar.program.ir import Value
+from autopar.planning.schedule import Schedule
+from autopar.planning.search import Search
 from autopar.program.source import short
 from autopar.sizes import format_bytes
 
-_NEGLIGIBLE = 0.05  # of the bytes sent over an axis
 _HEADROOM = 0.92
 TIGHTEST = 0  # as a limit: none can meet it, so the smallest plan is taken, without an error
 
@@ -39,7 +37,7 @@ def propagate(graph: Graph, machine: Machine, limit: float, progress: Progress) 
     menu = Menu(graph, Traffic(graph))
     search = Search(graph, propagated_roles(graph), menu)
     trial = Trial(search, search.solve())
-    if roaming := _obstructed_axes(trial.schedule):
+    if roaming := obstructed_axes(trial.schedule):
         search = Search(graph, propagated_roles(graph, roaming), menu)
         if (answer := search.solve()).cost <= trial.answer.cost - 1:
             trial = Trial(search, answer)
@@ -66,7 +64,7 @@ STRATEGIES = {"auto": auto, "propagate": propagate}
 
 def choose(
     strategy: str, graph: Graph, machine: Machine, limit: float, progress: Progress
-) -> tuple[Answer, Schedule, Usage]:
+) -> tuple[Schedule, Usage]:
     # A search makes many small objects and few cycles, so collecting garbage only slows it.
     collecting = gc.isenabled()
     gc.disable()
@@ -76,7 +74,7 @@ def choose(
     finally:
         if collecting:
             gc.enable()
-    return trial.answer, trial.schedule, trial.usage
+    return trial.schedule, trial.usage
 
 
 def _within(
@@ -99,48 +97,6 @@ def _best(
         if fitting := [trial for trial in trials if trial.usage.peak <= limit]:
             return min(fitting, key=cost)
     return min(trials, key=lambda trial: (trial.usage.peak, cost(trial)))
-
-
-def _obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
-    """Axes over which much is sent besides the sums that splitting them has to leave."""
-    total: Counter[str] = Counter()
-    avoidable: Counter[str] = Counter()
-    for instruction, times in schedule.walk():
-        for sent in sent_by(instruction, schedule):
-            sizes = dict.fromkeys(sent.axes, round(sent.bytes * times))
-            total.update(sizes)
-            summed = sent.kind in ("all-reduce", "reduce-scatter")
-            if not summed or (
-                isinstance(instruction, Move) and _is_wasteful(schedule, instruction)
-            ):
-                avoidable.update(sizes)
-    return schedule.mesh.ordered(a for a in avoidable if avoidable[a] > _NEGLIGIBLE * total[a])
-
-
-def _is_wasteful(schedule: Schedule, move: Move) -> bool:
-    """A sum in the middle of the work, as tensor parallelism leaves, may be dearer than gathering.
-
-    In a small graph, where a reader expects the textbook plan, only if it outweighs its operands.
-    """
-    graph, value = schedule.graph, move.inputs[0].value
-    maker = graph.made_by[value].node
-    while maker.role == "op" and not maker.signature.flops and maker.op.operands:
-        maker = graph.made_by[max(maker.op.operands, key=lambda x: x.nbytes)].node
-    larger = value.size >= sum(operand.size for operand in maker.op.operands)
-    suspect = bool(maker.signature.flops) and (larger or not is_small(graph))
-    return suspect and _feeds_heavy_op(graph, value)
-
-
-def _feeds_heavy_op(graph: Graph, value: Value) -> bool:
-    pending, seen = [value], {value}
-    while pending:
-        for user, _ in graph.used_by[pending.pop()]:
-            if user.signature.flops:
-                return True
-            fresh = [] if user.role == "argument" else [y for y in user.op.results if y not in seen]
-            seen.update(fresh)
-            pending += fresh
-    return False
 
 
 def check_fits(usage: Usage, limit: float, strategy: str) -> None:

@@ -74,7 +74,7 @@ def solve(
 
 def _run(model: highspy.HighsLp, labels: int) -> Costs | None:
     highs = highspy.Highs()
-    options: dict[str, object]
+    options: dict[str, bool | float | str]
     options = {"output_flag": False, "parallel": "off", "mip_max_nodes": _MOST_NODES}
     options |= {"mip_rel_gap": 1e-9, "mip_heuristic_effort": 0.0, "mip_detect_symmetry": False}
     for name, value in options.items():
