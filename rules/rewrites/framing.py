@@ -65,6 +65,9 @@ def _worth_framing(
         frames = [size for size, _ in span.borders if _can_frame(span.size, size, rewriter)]
         if span.is_tangled or not frames or span.leaving_bytes >= span.border_bytes:
             continue
+        # Framing makes splices. It ends because each frame also enlarges some op that is not one.
+        if all(Splice.of(op, rewriter) for op in span.inside):
+            continue
         spare = min(frames) - span.size
         if not span.is_heavy or spare <= min(frames) * _MOST_SPARE_IN_PRODUCTS:
             staying = sum((counts for _, counts in span.borders), Counter[int]())

@@ -230,6 +230,14 @@ def test_spare_rows_of_a_frame_reach_no_result():
     assert sent(logs, (floats(16, 4),), (ROWS,)) < 16 * 4 * 4
 
 
+def test_frames_in_two_dimensions_around_a_loop():
+    def smooth(u):
+        inner = lax.fori_loop(0, 2, lambda _, v: jnp.sin(v), u[2:, 2:] - u[:-2, :-2])
+        return u.at[1:-1, 1:-1].add(jnp.tanh(inner))
+
+    sent(with_gradient(smooth), (floats(16, 12),), (P("data", "model"),), sizes=GRID)
+
+
 def test_the_working_axis_of_a_running_or_ranking_op():
     """Nothing is sent with the other dimension split, and little with the working axis split."""
     fns = [
