@@ -11,8 +11,8 @@ from autopar.planning.holds import has_holds
 from autopar.planning.schedule import HOLD, Block, Buffer, Move, Run, Schedule, grows
 
 
-def anchors(schedule: Schedule, block: Block) -> dict[int, Buffer]:
-    """For the position of each move that must wait, the buffer that it waits for."""
+def anchors(schedule: Schedule, block: Block) -> dict[Buffer, Buffer]:
+    """For the result of each move that must wait, the buffer that it waits for."""
     if not has_holds(schedule.graph):
         return {}
     # An anchor is stored anyway, and is read afterwards, or XLA would drop it from the barrier.
@@ -31,7 +31,7 @@ def anchors(schedule: Schedule, block: Block) -> dict[int, Buffer]:
         if isinstance(instruction, Move) and _must_wait(schedule, instruction):
             usable = (b for b in reversed(candidates) if last_read.get(b, -1) > at)
             if anchor := next((b for b in usable if b is not instruction.inputs[0]), None):
-                found[at] = anchor
+                found[instruction.outputs[0]] = anchor
         loops = isinstance(instruction, Run) and instruction.regions
         if is_heavy(instruction) or loops or not timely.isdisjoint(instruction.inputs):
             timely.update(instruction.outputs)

@@ -21,6 +21,7 @@ from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
 from autopar.lowering.barriers import anchors, cut_at_once
+from autopar.lowering.buckets import in_buckets, run_together
 from autopar.planning.schedule import Block, Buffer, Move, Run, Schedule
 from autopar.program.ir import Origin
 from autopar.spmd.placement import Placement
@@ -73,27 +74,35 @@ def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
 def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
     env: dict[Buffer, Any] = dict(zip(block.inputs, inputs, strict=True))
     waits_for, urgent = anchors(schedule, block), cut_at_once(block)
-    for at, instruction in enumerate(block.body):
-        operands = [env[buffer] for buffer in instruction.inputs]
-        if anchor := waits_for.get(at):
-            operands[0], env[anchor] = lax.optimization_barrier((operands[0], env[anchor]))
-        if isinstance(instruction, Run):
-            with _as_written(instruction.op.origin):
-                results = _run_op(schedule, instruction, operands)
+
+    def move(moves: Sequence[Move]) -> None:
+        sources, targets = [m.inputs[0] for m in moves], [m.outputs[0] for m in moves]
+        blocks = [jnp.asarray(env[source]) for source in sources]
+        if anchor := waits_for.get(targets[0]):
+            blocks, env[anchor] = lax.optimization_barrier((blocks, env[anchor]))
+        env.update(zip(targets, _send(schedule, moves, blocks), strict=True))
+        if targets[0] in urgent:
+            pair = (targets[0], sources[0])
+            env.update(zip(pair, lax.optimization_barrier([env[b] for b in pair]), strict=True))
+
+    for item in in_buckets(schedule, block):
+        if isinstance(item, Run):
+            with _as_written(item.op.origin):
+                results = _run_op(schedule, item, [env[buffer] for buffer in item.inputs])
+            env.update(zip(item.outputs, results, strict=True))
         else:
-            results = _move(schedule, instruction, operands[0])
-            if instruction.outputs[0] in urgent:
-                (whole,) = instruction.inputs
-                results[0], env[whole] = lax.optimization_barrier((results[0], env[whole]))
-        env.update(zip(instruction.outputs, results, strict=True))
+            move(item)
     return [jnp.asarray(env[buffer]) for buffer in block.outputs]
 
 
-def _move(schedule: Schedule, move: Move, x: Array) -> list[Array]:
-    value = move.inputs[0].value
-    cause = value.producer if move.step.before.pending else move.wanted_by.node.op
+def _send(schedule: Schedule, moves: Sequence[Move], blocks: Sequence[Array]) -> list[Array]:
+    first = moves[0]
+    value = first.inputs[0].value
+    cause = value.producer if first.step.before.pending else first.wanted_by.node.op
     with _as_written(cause.origin if cause else Origin()):
-        return [run_step(move.step, jnp.asarray(x), value.shape, schedule.mesh)]
+        if len(moves) > 1:
+            return run_together([move.step for move in moves], blocks, schedule.mesh)
+        return [run_step(first.step, blocks[0], value.shape, schedule.mesh)]
 
 
 def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence[Array]:

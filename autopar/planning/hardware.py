@@ -145,7 +145,7 @@ _PRESETS = {
         _tpu("v5p", 459, 96, 2.8, 90, 8960),
         _tpu("v6e", 920, 32, 1.6, 90, 256),
         # Fake devices share a few cores. They stand in for others, so their memory has no limit.
-        Hardware("cpu", "cpu", 1e10, math.inf, 2e9, 5e8, 5e-5, 1e8, 5e-4, 2**20),
+        Hardware("cpu", "cpu", 1e10, math.inf, 1e9, 5e8, 2e-5, 1e8, 5e-4, 2**20),
     )
 }
 _SPELLINGS = {name: name for name in _PRESETS} | {"v5": "v5p", "v5litepod": "v5e"}
