@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from autopar.errors import AutoparError
-from autopar.training.extras import extra
+from autopar.extras import optional_import
 from autopar.training.files import as_folder, sync, write_json
 from autopar.training.hosts import gather, together
 
@@ -38,7 +38,7 @@ class Checkpoints:
         if keep < 1:
             raise AutoparError(f"keep must be 1 or more, not {keep}.")
         self.folder, self.keep = as_folder(folder), keep
-        self._orbax = extra("orbax.checkpoint")
+        self._orbax = optional_import("orbax.checkpoint", "train")
         self._handler = self._orbax.PyTreeCheckpointHandler(use_compression=False)
 
     def latest(self) -> int | None:
@@ -71,7 +71,7 @@ class Checkpoints:
         except (TypeError, ValueError) as error:
             raise AutoparError(f"notes must be plain JSON: {error}.") from None
         manifest = {"format": _FORMAT, "version": _VERSION, "notes": plain_notes}
-        directory = extra("etils.epath").Path(path / "state")
+        directory = optional_import("etils.epath", "train").Path(path / "state")
         try:
             with self._writing(step):
                 if first:
@@ -106,7 +106,7 @@ class Checkpoints:
             like,
             jax.tree.broadcast(shardings, like),
         )
-        directory = extra("etils.epath").Path(self._path(step) / "state")
+        directory = optional_import("etils.epath", "train").Path(self._path(step) / "state")
         with together(), self._reading(step):
             how = self._orbax.checkpoint_utils.construct_restore_args(wanted)
             return self._handler.restore(

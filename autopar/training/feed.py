@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
+from autopar.extras import optional_import
 from autopar.models import qwen2_vl as qwen
 from autopar.training.buckets import choose_buckets
-from autopar.training.extras import extra
 from autopar.training.job import Job
 from autopar.training.rows import from_own_rows, own_rows
 
@@ -39,7 +39,7 @@ class Feed:
         needs: NDArray[np.int32],
     ) -> None:
         self._job, self._processor, self._data, self._needs = job, processor, data, needs
-        self._grain = extra("grain")
+        self._grain = optional_import("grain", "train")
         self._order = self._grain.MapDataset.range(len(data)).shuffle(job.seed).repeat()
         self.buckets = choose_buckets(needs, job.batch)
         self.sharding = NamedSharding(mesh, P("data") if "data" in mesh.shape else P())

@@ -1,15 +1,14 @@
 """Finds a checkpoint's folder, on disk or on the Hugging Face hub, and reads its small files."""
 
-import importlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from autopar.errors import AutoparError
+from autopar.extras import optional_import
 
 PathLike = str | os.PathLike[str]
 
@@ -33,15 +32,6 @@ COMPANIONS = (
 )
 
 
-def optional_import(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise AutoparError(
-            f"This needs the package {name}. Install it with `pip install 'autopar[models]'`."
-        ) from error
-
-
 def find_folder(source: PathLike, patterns: Sequence[str]) -> Path:
     """`source` if it is a folder; else the hub's files of that id which match `patterns`."""
     folder = Path(source).expanduser()
@@ -53,7 +43,7 @@ def find_folder(source: PathLike, patterns: Sequence[str]) -> Path:
         raise AutoparError(
             f"There is no folder {source}, and it is not a hub id like 'Qwen/Qwen2-VL-2B-Instruct'."
         )
-    hub = optional_import("huggingface_hub")
+    hub = optional_import("huggingface_hub", "models")
     try:
         return Path(hub.snapshot_download(source, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's errors have no common base, and vary with its version

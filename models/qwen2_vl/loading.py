@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
+from autopar.extras import optional_import
 from autopar.models.qwen2_vl.config import Config
 from autopar.models.qwen2_vl.files import (
     COMPANIONS,
@@ -26,7 +27,6 @@ from autopar.models.qwen2_vl.files import (
     WEIGHTS,
     PathLike,
     find_folder,
-    optional_import,
     read_json,
 )
 from autopar.models.qwen2_vl.hf_config import config_from_hf
@@ -140,7 +140,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def _readable(path: Path) -> Iterator[None]:
-    safetensors = optional_import("safetensors")
+    safetensors = optional_import("safetensors", "models")
     try:
         yield
     except (OSError, safetensors.SafetensorError) as error:
@@ -150,7 +150,7 @@ def _readable(path: Path) -> Iterator[None]:
 
 
 def _open_tensors(folder: Path, open_files: ExitStack) -> Tensors:
-    safetensors = optional_import("safetensors")
+    safetensors = optional_import("safetensors", "models")
     tensors = {}
     for path in _weight_files(folder):
         with _readable(path):

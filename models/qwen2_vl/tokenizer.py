@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from autopar.errors import AutoparError
+from autopar.extras import optional_import
 from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.files import optional_import
 
 
 class Tokenizer:
@@ -59,7 +59,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _backend(self) -> Any:
-        tokenizers = optional_import("tokenizers")
+        tokenizers = optional_import("tokenizers", "models")
         try:
             backend = tokenizers.Tokenizer.from_str(self._definition.decode("utf-8-sig"))
         except Exception as error:  # the library raises nothing more exact

@@ -1,0 +1,16 @@
+"""Optional packages, which are imported only when they are needed."""
+
+import importlib
+from typing import Any
+
+from autopar.errors import AutoparError
+
+
+def optional_import(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise AutoparError(
+            f"This needs the package {name} ({error}). "
+            f"Install it with `pip install 'autopar[{extra}]'`."
+        ) from error
