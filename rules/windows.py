@@ -194,6 +194,18 @@ def _pooling(how: Reduction) -> Rule:
     def local(site: Site, x: Array) -> list[Array]:
         slides = _pool_slides(site)
         x = _with_halos(site, slides, x, neutral(how, x.dtype))
+        # XLA aborts on a window of one element with negative padding, so crop beforehand.
+        crops, padding = [], []
+        for pad, step in zip(
+            _padding_left(site, slides), site.op.params["base_dilation"], strict=True
+        ):
+            low, high = (min(width, 0) if step == 1 else 0 for width in pad)
+            crops.append((low, high, 0))
+            padding.append((pad[0] - low, pad[1] - high))
+        if any(map(any, crops)) and all(
+            n + a + b > 0 for n, (a, b, _) in zip(x.shape, crops, strict=True)
+        ):
+            return site.bind(lax.pad(x, jnp.zeros((), x.dtype), crops), padding=tuple(padding))
         return site.bind(x, padding=_padding_left(site, slides))
 
     return builtin(
