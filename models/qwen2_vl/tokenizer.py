@@ -1,6 +1,7 @@
 """A checkpoint's `tokenizer.json`, set up so that text can never turn into a control token."""
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class Tokenizer:
             text.encode()
         except UnicodeError:
             raise AutoparError("The text holds half of a surrogate pair: a cut emoji?") from None
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        ids: list[int] = list(self._as_plain_text(text).ids)
         if clash := self._control_ids.intersection(ids):
             raise AutoparError(
                 f"{self._path} uses the id {min(clash)} for text, but the model reserves it."
@@ -60,17 +61,28 @@ class Tokenizer:
     @functools.cached_property
     def _backend(self) -> Any:
         tokenizers = optional_import("tokenizers", "models")
+        names = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", *self._vision_ids)
         try:
-            backend = tokenizers.Tokenizer.from_str(self._definition.decode("utf-8-sig"))
+            definition = json.loads(self._definition) | {"padding": None, "truncation": None}
+            backend = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            known = _usable(backend).token_to_id
+            backend.add_special_tokens([name for name in names if known(name) is not None])
+            return _usable(backend)
         except Exception as error:  # the library raises nothing more exact
             raise AutoparError(f"{self._path} is not a valid tokenizer: {error}.") from error
-        backend.no_padding()
-        backend.no_truncation()
-        names = ("<|im_start|>", "<|im_end|>", "<|endoftext|>", *self._vision_ids)
-        backend.add_special_tokens([n for n in names if backend.token_to_id(n) is not None])
-        backend.encode_special_tokens = True  # that is, as the plain text that spells them
-        return backend
+
+    def _as_plain_text(self, text: str) -> Any:
+        """Encodes special tokens as the text that spells them."""
+        if hasattr(self._backend, "encode_special_tokens"):  # before tokenizers 1.0
+            self._backend.encode_special_tokens = True
+            return self._backend.encode(text, add_special_tokens=False)
+        return self._backend.encode(text, add_special_tokens=False, encode_special_tokens=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The backend's own pickle forgets encode_special_tokens, so a worker builds it anew.
+        # A worker builds the backend anew, which is smaller to send.
         return {name: value for name, value in vars(self).items() if name != "_backend"}
+
+
+def _usable(backend: Any) -> Any:
+    """Since tokenizers 1.0, only a compiled tokenizer encodes."""
+    return backend.compile() if hasattr(backend, "compile") else backend

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from autopar.models import qwen2_vl as qwen
 
@@ -43,15 +42,29 @@ def reference_inputs():
 
 
 def byte_tokenizer():
-    """A token's id is its byte. UTF-8 has no bytes from 248 up, so those ids are free."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = (letter for letter in alphabet if ord(letter) > 255)  # for unprintable bytes
-    letters = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(248)]
-    tokenizer = Tokenizer(models.BPE({letter: byte for byte, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    return tokenizer
+    """As tokenizer.json. A token's id is its byte; UTF-8 has none from 248 up, so those are free."""
+    stand_ins = map(chr, range(256, 512))  # for unprintable bytes
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    letters = [chr(byte) if byte in printable else next(stand_ins) for byte in range(248)]
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": id_, "content": token, "special": True, **flags}
+            for id_, token in enumerate(SPECIAL_TOKENS, 248)
+        ],
+        "pre_tokenizer": level,
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": {c: i for i, c in enumerate(letters)}, "merges": []},
+    }
+
+
+def spelled(ids):
+    """The text of ids under `byte_tokenizer`, special tokens included."""
+    return b"".join(
+        bytes([i]) if i < 248 else SPECIAL_TOKENS[i - 248].encode() for i in ids
+    ).decode()
 
 
 def make_model_folder(folder):
@@ -59,7 +72,7 @@ def make_model_folder(folder):
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("config.json", "model.safetensors", "preprocessor_config.json"):
         shutil.copyfile(TINY / name, folder / name)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(byte_tokenizer()))
     return folder
 
 

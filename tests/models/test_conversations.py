@@ -27,7 +27,7 @@ def path(tmp_path):
 
 
 def spelled(ids):
-    return fixtures.byte_tokenizer().decode(list(ids), skip_special_tokens=False)
+    return fixtures.spelled(ids)
 
 
 def chat(question, answer=ANSWER, **fields):

@@ -117,7 +117,7 @@ def test_every_op_lies_in_the_scope_of_a_tower():
     )
     found = [(scope, eqn.primitive.name) for scope, eqn in equations(traced.jaxpr)]
     assert {scope.split("/")[0] for scope, _ in found} == {"vision", "text"}
-    assert found.count(("vision/block/attn", "expand")) == 2
+    assert found.count(("vision/rotary", "expand")) == 2
     assert not any(name.startswith("scatter") for _, name in found)
 
 

@@ -49,7 +49,9 @@ EXCUSED = {name for names in LEFT_TO_THE_FALLBACK.values() for name in names.spl
 
 def is_excused(name):
     asynchronous = name.endswith(("_start", "_done"))  # halves of a collective, run as written
-    return name in EXCUSED or asynchronous or name.startswith("dot_product_attention")  # cuDNN's
+    # Kernels for one platform, which exist only once something has imported them.
+    foreign = name.startswith(("dot_product_attention", "tpu_custom_call"))
+    return name in EXCUSED or asynchronous or foreign
 
 
 @functools.cache
