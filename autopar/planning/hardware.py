@@ -116,8 +116,9 @@ class Hardware:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Hardware:
-        unlimited = {"memory_bytes": math.inf} if fields.get("memory_bytes", 0) is None else {}
-        return cls(**(fields | unlimited))
+        if fields.get("memory_bytes", 0) is None:
+            fields = {**fields, "memory_bytes": math.inf}
+        return cls(**fields)
 
 
 def _gpu(name: str, tflops: float, gb: float, hbm: float, link: float, network: float) -> Hardware:

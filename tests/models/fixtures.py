@@ -42,7 +42,7 @@ def reference_inputs():
 
 
 def byte_tokenizer():
-    """As tokenizer.json. A token's id is its byte; UTF-8 has none from 248 up, so those are free."""
+    """As tokenizer.json. A token's id is its byte; UTF-8 has none from 248 up."""
     stand_ins = map(chr, range(256, 512))  # for unprintable bytes
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     letters = [chr(byte) if byte in printable else next(stand_ins) for byte in range(248)]
