@@ -22,6 +22,7 @@ from autopar.planning.search import Search
 from autopar.program.source import short
 from autopar.sizes import format_bytes
 
+_ROAMING_MUST_SEND = 0.9  # at most, of the plain plan's bytes, to be worth its longer program
 _HEADROOM = 0.92
 TIGHTEST = 0  # as a limit: none can meet it, so the smallest plan is taken, without an error
 
@@ -39,7 +40,8 @@ def propagate(graph: Graph, machine: Machine, limit: float, progress: Progress) 
     trial = Trial(search, search.solve())
     if roaming := obstructed_axes(trial.schedule):
         search = Search(graph, propagated_roles(graph, roaming), menu)
-        if (answer := search.solve()).cost <= trial.answer.cost - 1:
+        worthwhile = trial.answer.cost * (1 if is_small(graph) else _ROAMING_MUST_SEND) - 1
+        if (answer := search.solve()).cost <= worthwhile:
             trial = Trial(search, answer)
     return _within(trial, limit, progress, lambda g: Search(g, propagated_roles(g, roaming), menu))
 
