@@ -40,9 +40,11 @@ def propagate(graph: Graph, machine: Machine, limit: float, progress: Progress) 
     trial = Trial(search, search.solve())
     if roaming := obstructed_axes(trial.schedule):
         search = Search(graph, propagated_roles(graph, roaming), menu)
-        worthwhile = trial.answer.cost * (1 if is_small(graph) else _ROAMING_MUST_SEND) - 1
-        if (answer := search.solve()).cost <= worthwhile:
-            trial = Trial(search, answer)
+        if (answer := search.solve()).cost <= trial.answer.cost - 1:
+            roamed = Trial(search, answer)
+            plain, moved = (totals(t.schedule, machine).wire_bytes for t in (trial, roamed))
+            if is_small(graph) or moved <= _ROAMING_MUST_SEND * plain:
+                trial = roamed
     return _within(trial, limit, progress, lambda g: Search(g, propagated_roles(g, roaming), menu))
 
 
