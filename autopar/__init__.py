@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from autopar import collectives, ops, testing
-    from autopar.calling.pins import by_path
-    from autopar.custom import custom_op
+    from autopar.api.custom import custom_op
+    from autopar.api.meshes import suggest_mesh
+    from autopar.api.parallel import parallelize
+    from autopar.api.pins import by_path
+    from autopar.compiled.audit import audit
+    from autopar.cost.hardware import Hardware
     from autopar.errors import AutoparError, AutoparWarning
     from autopar.layouts.layout import Layout
-    from autopar.meshes import suggest_mesh
-    from autopar.parallel import parallelize
-    from autopar.plan import Plan
-    from autopar.planning.hardware import Hardware
-    from autopar.planning.saving import load_plan
+    from autopar.plan.plan import Plan
+    from autopar.plan.saving import load_plan
     from autopar.rules import RULES
     from autopar.spmd.rule import Rule
-    from autopar.testing.audit import audit
 
 __all__ = [
     "RULES",
@@ -43,16 +43,16 @@ _HOMES = {
     "RULES": "rules",
     "AutoparError": "errors",
     "AutoparWarning": "errors",
-    "Hardware": "planning.hardware",
+    "Hardware": "cost.hardware",
     "Layout": "layouts.layout",
-    "Plan": "plan",
+    "Plan": "plan.plan",
     "Rule": "spmd.rule",
-    "audit": "testing.audit",
-    "by_path": "calling.pins",
-    "custom_op": "custom",
-    "load_plan": "planning.saving",
-    "parallelize": "parallel",
-    "suggest_mesh": "meshes",
+    "audit": "compiled.audit",
+    "by_path": "api.pins",
+    "custom_op": "api.custom",
+    "load_plan": "plan.saving",
+    "parallelize": "api.parallel",
+    "suggest_mesh": "api.meshes",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from autopar.report.hlo import compiled_bytes
+from autopar.compiled.hlo import compiled_bytes
 
 # Makes XLA for CPU keep barriers and schedule for memory, as it does for accelerators.
 LEAN = {

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from autopar.program.ir import Op, Value
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.rule import Stretch, builtin
+from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import SUM, Label, Signature, signature
 
 
@@ -84,7 +84,7 @@ def _ragged_dot(op: Op) -> Signature:
 
 RULES = {
     "dot_general": builtin(
-        "b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot, stretch=Stretch()
+        "b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot, padding=Padding()
     ),
     "ragged_dot_general": builtin("_ k, _ k n, _ -> _ n  [k: sum, linear in 0; in 1]", _ragged_dot),
 }

@@ -18,7 +18,7 @@ from autopar.ops.primitive import as_axis
 from autopar.program.ir import Op, Value
 from autopar.rules.ordering import along, derivative_call, pick_rule
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.rule import Rule, Stretch, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, signature
 from autopar.spmd.site import Site
 
@@ -109,7 +109,7 @@ def _scan_rule(
         exchange=_scan_exchange,
         call=call,
         rewrite=_scan_backwards,
-        stretch=Stretch(masks="sum" if linear else None),
+        padding=Padding(masks="sum" if linear else None),
     )
 
 

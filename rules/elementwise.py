@@ -12,7 +12,7 @@ from jax import Array
 
 from autopar.program.ir import Op, Value
 from autopar.rules.rewrites.fusion import join_disjoint
-from autopar.spmd.rule import Rule, Stretch, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Label, Signature, signature
 
 Groups = Iterable[Iterable[int]]
@@ -31,16 +31,16 @@ def elementwise(
     notation: str = "... -> ...",
     linear: Callable[[Op], Groups] = lambda op: (),
     evaluate: Callable[..., Any] | None = None,
-    **behaviour: Any,
+    **traits: Any,
 ) -> Rule:
     return builtin(
         notation,
         lambda op: elementwise_signature(op, linear(op)),
         evaluate=evaluate and (lambda op, *operands: evaluate(*operands)),
-        stretch=Stretch(),
+        padding=Padding(),
         pointwise=True,
         fuses=True,
-        **behaviour,
+        **traits,
     )
 
 

@@ -15,7 +15,7 @@ from autopar.layouts.mesh import Axes
 from autopar.program.ir import Op
 from autopar.rules.access import Access, slices_of, window_of
 from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
-from autopar.spmd.rule import Rewrite, Rule, Stretch, builtin
+from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
 from autopar.spmd.signature import SUM, Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
 
@@ -146,11 +146,11 @@ def _scatter_local(site: Site, table: Array, indices: Array, updates: Array) -> 
     return site.bind(table, indices, updates, **_dropping(site.op, access))
 
 
-def _stretched_params(op: Op) -> dict[str, Any]:
+def _padded_params(op: Op) -> dict[str, Any]:
     return _UNORDERED | ({"slice_sizes": window_of(op)} if "slice_sizes" in op.params else {})
 
 
-_STRETCH = Stretch(_stretched_params, lambda op, factor: not str(factor).startswith("t"))
+_PADDING = Padding(_padded_params, lambda op, factor: not str(factor).startswith("t"))
 
 
 def _scatter_rule(
@@ -161,7 +161,7 @@ def _scatter_rule(
         lambda op: _scatter(op, combine),
         local=_scatter_local,
         rewrite=rewrite,
-        stretch=_STRETCH,
+        padding=_PADDING,
     )
 
 
@@ -175,7 +175,7 @@ RULES = {
         _gather,
         local=_gather_local,
         rewrite=static_gather,
-        stretch=_STRETCH,
+        padding=_PADDING,
     ),
     "scatter": _scatter_rule(_ORDERED, rewrite=static_set),
     "scatter-mul": _scatter_rule(_ORDERED),

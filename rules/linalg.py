@@ -15,13 +15,13 @@ from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature
 
 
-def _over_batches(core_rank: int, **behaviour: Any) -> Rule:
+def _over_batches(core_rank: int, **traits: Any) -> Rule:
     """`core_rank` is that of one problem's first operand."""
     core = " _" * core_rank
     return builtin(
         f"...{core} -> ...{core}",
         lambda op: batched(op, op.operands[0].ndim - core_rank),
-        **behaviour,
+        **traits,
     )
 
 

@@ -51,13 +51,13 @@ def _edge(
     notation: str,
     derive: Callable[[Op], Signature],
     inner: Callable[[Site], Layout],
-    **behaviour: Any,
+    **traits: Any,
 ) -> Rule:
     def allows(site: Site) -> bool:
         return inner(site).used_axes.isdisjoint(site.op.params["manual"])
 
     return builtin(
-        f"{notation}  [pinned]", derive, local=_identity, allows=allows, aliases=True, **behaviour
+        f"{notation}  [pinned]", derive, local=_identity, allows=allows, aliases=True, **traits
     )
 
 

@@ -17,7 +17,7 @@ from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
 from autopar.program.ir import Op
 from autopar.rules.ordering import derivative_call
-from autopar.spmd.rule import Rule, Stretch, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
 
@@ -45,7 +45,7 @@ def _extreme(how: Reduction) -> Rule:
         ordered = not jnp.issubdtype(op.operands[0].dtype, jnp.complexfloating)
         return _reduction(op, op.params["axes"], Split(how) if ordered else None)
 
-    return builtin(f"a r -> a  [r: {how}]", derive, stretch=Stretch())
+    return builtin(f"a r -> a  [r: {how}]", derive, padding=Padding())
 
 
 def _gathering(on_bools: Reduction | None = None) -> Rule:
@@ -73,7 +73,7 @@ def _gathering(on_bools: Reduction | None = None) -> Rule:
         ),
         local=local,
         exchange=exchange,
-        stretch=Stretch(),
+        padding=Padding(),
     )
 
 
@@ -100,7 +100,7 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
         lambda op: _reduction(op, op.params["axes"], EXCHANGE),
         local=local,
         exchange=exchange,
-        stretch=Stretch(),
+        padding=Padding(),
     )
 
 
@@ -133,7 +133,7 @@ def _softmax_rule(
         size = math.prod(shape) // shape[dim] * max(site.op.results[0].itemsize, 4)
         return [site.sends("all-reduce", dim, size)] * reductions
 
-    return builtin(notation, derive, local=local, exchange=exchange, call=call, stretch=Stretch())
+    return builtin(notation, derive, local=local, exchange=exchange, call=call, padding=Padding())
 
 
 def _log_softmax(total: Callable[..., Array], greatest: Callable[..., Array], x: Array) -> Array:
@@ -147,7 +147,7 @@ RULES = {
     "reduce_sum": builtin(
         "a r -> a  [r: sum, linear]",
         lambda op: _reduction(op, op.params["axes"], SUM),
-        stretch=Stretch(),
+        padding=Padding(),
     ),
     "reduce_max": _extreme("max"),
     "reduce_min": _extreme("min"),

@@ -22,7 +22,7 @@ from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Op
 from autopar.rules.boxes import all_of, with_entry
-from autopar.spmd.rule import Stretch, builtin
+from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, can_be_summed, signature, whole_signature
 from autopar.spmd.site import Site
 
@@ -149,7 +149,7 @@ RULES = {
         exchange=_exchange,
         allows=_allows,
         evaluate=_constant,
-        stretch=Stretch(lambda op: {"new_sizes": op.results[0].shape}),
+        padding=Padding(lambda op: {"new_sizes": op.results[0].shape}),
         fuses=True,
     )
 }

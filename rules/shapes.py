@@ -12,7 +12,7 @@ from jax import Array, lax
 from autopar import ops
 from autopar.program.ir import Op
 from autopar.rules.contractions import absorb_transpose
-from autopar.spmd.rule import Rule, Stretch, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature, whole_signature
 from autopar.spmd.site import Site
 
@@ -21,11 +21,11 @@ def _at_local(parameter: str) -> Callable[..., list[Array]]:
     return lambda site, *operands: site.bind(*operands, **{parameter: site.result_shape()})
 
 
-def _resized(parameter: str) -> Stretch:
-    return Stretch(lambda op: {parameter: op.results[0].shape})
+def _resized(parameter: str) -> Padding:
+    return Padding(lambda op: {parameter: op.results[0].shape})
 
 
-def broadcast_rule(targets: Callable[[Op], Sequence[int]], **behaviour: Any) -> Rule:
+def broadcast_rule(targets: Callable[[Op], Sequence[int]], **traits: Any) -> Rule:
     """`targets` gives the result's dimension for each of the operand's.
 
     A dimension that the op makes or widens is free too: each device makes only its part.
@@ -44,10 +44,10 @@ def broadcast_rule(targets: Callable[[Op], Sequence[int]], **behaviour: Any) -> 
         derive,
         local=_at_local("shape"),
         evaluate=evaluate,
-        stretch=_resized("shape"),
+        padding=_resized("shape"),
         cheap=True,
         fuses=True,
-        **behaviour,
+        **traits,
     )
 
 
@@ -142,7 +142,7 @@ RULES = {
         _anywhere,
         local=_iota_local,
         evaluate=_iota_constant,
-        stretch=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]),
+        padding=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]),
         **_MADE,
     ),
     **dict.fromkeys(("empty", "empty2"), builtin("-> ...", _anywhere, local=_empty, **_MADE)),
@@ -152,7 +152,7 @@ RULES = {
         "a _ b -> a b  [linear]",
         _squeeze,
         evaluate=lambda op, x: x.reshape(op.results[0].shape),
-        stretch=Stretch(),
+        padding=Padding(),
         fuses=True,
     ),
     "transpose": builtin(
@@ -160,11 +160,11 @@ RULES = {
         _transpose,
         rewrite=absorb_transpose,
         evaluate=lambda op, x: x.transpose(op.params["permutation"]),
-        stretch=Stretch(),
+        padding=Padding(),
         fuses=True,
     ),
-    "stack": builtin("a b, a b -> a _ b  [linear]", _stack, stretch=Stretch(), fuses=True),
-    "unstack": builtin("a _ b -> a b, a b  [linear]", _unstack, stretch=Stretch(), fuses=True),
+    "stack": builtin("a b, a b -> a _ b  [linear]", _stack, padding=Padding(), fuses=True),
+    "unstack": builtin("a _ b -> a b, a b  [linear]", _unstack, padding=Padding(), fuses=True),
     "tile": builtin("a b -> a (copy b)  [linear]", _tile, local=_tile_local, fuses=True),
     "bitcast_convert_type": builtin("... -> ... _", common_leading_dims, fuses=True),
 }

@@ -18,9 +18,10 @@ from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, Tiling, plan_route, tiling
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Shape
+from autopar.passes.framing import frame_uneven_dims
+from autopar.passes.padding import fold_into_padding
 from autopar.program.ir import Op
 from autopar.rules.boxes import Boxes, boxes_of, moved_dims
-from autopar.rules.rewrites.framing import frame_uneven_dims
 from autopar.rules.rewrites.fusion import (
     cancel_reversals,
     fuse,
@@ -28,7 +29,6 @@ from autopar.rules.rewrites.fusion import (
     is_periodic,
     merge_siblings,
 )
-from autopar.rules.rewrites.padding import fold_into_padding
 from autopar.spmd.rule import Rewrite, Rule, builtin
 from autopar.spmd.signature import Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
@@ -154,7 +154,7 @@ def _sliced_constant(op: Op, x: np.ndarray) -> np.ndarray:
     return x[tuple(map(slice, op.params["start_indices"], op.params["limit_indices"], strides))]
 
 
-def _rule(notation: str, rewrite: Rewrite = fuse, **behaviour: Any) -> Rule:
+def _rule(notation: str, rewrite: Rewrite = fuse, **traits: Any) -> Rule:
     return builtin(
         f"{notation}  [s: exchange, linear]",
         _derive,
@@ -163,7 +163,7 @@ def _rule(notation: str, rewrite: Rewrite = fuse, **behaviour: Any) -> Rule:
         allows=_allows,
         rewrite=rewrite,
         fuses=True,
-        **behaviour,
+        **traits,
     )
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from autopar.report.hlo import compiled_bytes
+from autopar.compiled.hlo import compiled_bytes
 from benchmarks.measure import LEAN
 
 

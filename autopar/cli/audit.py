@@ -18,8 +18,8 @@ import jax
 from jax.sharding import AxisType, Mesh
 
 from autopar.cli.common import load_build, parse_mesh, positive, print_json, use_fake_devices
+from autopar.compiled.audit import audit
 from autopar.errors import AutoparError
-from autopar.testing.audit import audit
 
 _MOST_FAKE_DEVICES = 2048  # each has a thread of its own
 

@@ -13,8 +13,8 @@ import math
 
 import jax
 
-from autopar.calibration import calibrate
 from autopar.cli.common import check_writable, devices_at_hand, positive, print_json, writing
+from autopar.cost.calibration import calibrate
 from autopar.errors import AutoparError
 from autopar.sizes import format_bytes
 

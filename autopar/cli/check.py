@@ -15,13 +15,13 @@ import argparse
 import math
 from typing import NamedTuple
 
+from autopar.api.meshes import abstract_mesh
 from autopar.cli.common import parse_mesh, print_json
 from autopar.cli.targets import add_target_arguments, load_target
 from autopar.errors import AutoparError
+from autopar.explain.paths import format_path
 from autopar.layouts.mesh import MeshShape
-from autopar.meshes import abstract_mesh
-from autopar.plan import Plan
-from autopar.planning.paths import format_path
+from autopar.plan.plan import Plan
 from autopar.testing.reaches import follow
 
 THROUGH, OP = "expand", "flash_attn_unpadded"
@@ -65,8 +65,8 @@ def run(args: argparse.Namespace) -> int:
 def check_axis(plan: Plan, axis: str, through: str = THROUGH, op: str = OP) -> Verdict:
     """With the first path by which the axis arrives, or else the diagnosis."""
     try:
-        journeys = follow(plan, axis, through, op)
+        paths = follow(plan, axis, through, op)
     except AssertionError as error:
         return Verdict(axis, False, f"FAILED: {error}")
-    path = format_path(plan._schedule, journeys[0].path)
+    path = format_path(plan._schedule, paths[0].hops)
     return Verdict(axis, True, f"ok: {axis!r} passes through {through} into {op}:\n{path}")

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from autopar.api.meshes import MOST_DEVICES
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh
-from autopar.meshes import MOST_DEVICES
 
 MOST_FAKE_DEVICES = 1024
 

@@ -24,15 +24,15 @@ from jax.sharding import Mesh, PartitionSpec
 from rich.console import Console
 from rich.progress import Progress
 
+from autopar.api.meshes import abstract_mesh
+from autopar.api.parallel import parallelize
 from autopar.cli.check import check_axis
 from autopar.cli.common import devices_at_hand, positive, print_json
 from autopar.cli.targets import abstract_state, recipe, train_step
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
-from autopar.meshes import abstract_mesh
 from autopar.models import qwen2_vl as qwen
-from autopar.parallel import parallelize
-from autopar.plan import Plan
+from autopar.plan.plan import Plan
 from autopar.rules import RULES
 from autopar.sizes import format_bytes
 

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
-from autopar.calling.function import Parallelized, options_of
+from autopar.api.function import Parallelized, options_of
+from autopar.api.meshes import Job
+from autopar.api.parallel import parallelize
 from autopar.cli.common import MOST_FAKE_DEVICES, find_build, positive, run_build, use_fake_devices
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
-from autopar.meshes import Job
 from autopar.models import qwen2_vl as qwen
-from autopar.parallel import parallelize
 from autopar.rules import RULES
 from autopar.spmd.rule import RuleTable
 

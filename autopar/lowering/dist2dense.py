@@ -5,7 +5,6 @@ XLA's own partitioner has nothing left to decide, so the plan's collectives are 
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,19 +12,19 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import source_info_util
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import AutoparError
 from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
-from autopar.lowering.barriers import anchors, cut_at_once
-from autopar.lowering.buckets import in_buckets, run_together
-from autopar.planning.schedule import Block, Buffer, Move, Run, Schedule
+from autopar.program.context import as_written
 from autopar.program.ir import Origin
+from autopar.schedule.barriers import anchors, cut_at_once
+from autopar.schedule.buckets import in_buckets, run_together
+from autopar.schedule.ir import Block, Buffer, Move, Run, Schedule
 from autopar.spmd.placement import Placement
-from autopar.spmd.rule import Behaviour
+from autopar.spmd.rule import OpTraits
 from autopar.spmd.signature import Signature
 from autopar.spmd.site import Site
 
@@ -87,7 +86,7 @@ def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
 
     for item in in_buckets(schedule, block):
         if isinstance(item, Run):
-            with _as_written(item.op.origin):
+            with as_written(item.op.origin):
                 results = _run_op(schedule, item, [env[buffer] for buffer in item.inputs])
             env.update(zip(item.outputs, results, strict=True))
         else:
@@ -99,7 +98,7 @@ def _send(schedule: Schedule, moves: Sequence[Move], blocks: Sequence[Array]) ->
     first = moves[0]
     value = first.inputs[0].value
     cause = value.producer if first.step.before.pending else first.wanted_by.node.op
-    with _as_written(cause.origin if cause else Origin()):
+    with as_written(cause.origin if cause else Origin()):
         if len(moves) > 1:
             return run_together([move.step for move in moves], blocks, schedule.mesh)
         return [run_step(first.step, blocks[0], value.shape, schedule.mesh)]
@@ -112,12 +111,12 @@ def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence
         layouts = (tuple(buffer.layout for buffer in side) for side in (run.inputs, run.outputs))
         regions = [functools.partial(_run_block, schedule, region) for region in run.regions]
         site = Site(run.op, _NO_FACTORS, Placement((), *layouts), schedule.mesh, regions)
-    return run_locally(site, run.behaviour, operands)
+    return run_locally(site, run.traits, operands)
 
 
-def run_locally(site: Site, behaviour: Behaviour, operands: Sequence[Array]) -> Sequence[Array]:
+def run_locally(site: Site, traits: OpTraits, operands: Sequence[Array]) -> Sequence[Array]:
     """One op on one device's blocks. shard_map checks no shapes, and a wrong rule shows there."""
-    made = behaviour.local(site, *operands) if behaviour.local else site.bind(*operands)
+    made = traits.local(site, *operands) if traits.local else site.bind(*operands)
     results = made if isinstance(made, list | tuple) else [made]
     for index, (value, result) in enumerate(zip(site.op.results, results, strict=True)):
         if getattr(result, "shape", ()) != site.result_shape(index):
@@ -128,13 +127,3 @@ def run_locally(site: Site, behaviour: Behaviour, operands: Sequence[Array]) -> 
                 "rule must keep that dimension whole."
             )
     return results
-
-
-def _as_written(origin: Origin) -> contextlib.AbstractContextManager[Any]:
-    """Carries the user's line and scopes into the compiled program and its profiles."""
-    if origin.name_stack is None:
-        return contextlib.nullcontext()
-    context: contextlib.AbstractContextManager[Any] = source_info_util.user_context(
-        origin.traceback, name_stack=origin.name_stack
-    )
-    return context

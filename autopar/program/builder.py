@@ -255,20 +255,20 @@ def _origin(eqn: JaxprEqn, caller: Origin) -> Origin:
     info = eqn.source_info
     source = user_line(info.traceback)
     names = (caller.name_stack or source_info_util.new_name_stack()) + info.name_stack
-    scope, backward = _read_names(names)
-    if source:
-        return Origin(source, scope, backward, caller.manual, info.traceback, names)
-    return Origin(caller.source, scope, backward, caller.manual, caller.traceback, names)
+    scope, backward, recomputed = _read_names(names)
+    source, traceback = (source, info.traceback) if source else (caller.source, caller.traceback)
+    return Origin(source, scope, backward, caller.manual, traceback, names, recomputed)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_names(names: Any) -> tuple[str, bool]:
-    scopes, backward = [], False
+def _read_names(names: Any) -> tuple[str, bool, bool]:
+    """The scope, and whether the op is of the backward pass or is recomputed for it."""
+    scopes, backward, recomputed = [], False, False
     for element in names.stack:
         if type(element).__name__ == "Transform":
             backward |= element.name == "transpose"
         elif element.name == _RECOMPUTED:
-            backward = False
+            backward, recomputed = False, True
         else:
             scopes.append(element.name)
-    return "/".join(scopes), backward
+    return "/".join(scopes), backward, recomputed

@@ -55,6 +55,7 @@ class Origin:
     manual: frozenset[str] = frozenset()  # the axes of an enclosing shard_map of the user's
     traceback: Any = None
     name_stack: Any = None
+    recomputed: bool = False  # rerun for the backward pass, so not the model's own work
 
 
 @dataclass(eq=False, slots=True)

@@ -6,17 +6,17 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 
 from autopar.errors import AutoparError
+from autopar.explain.diagnosis import ADVICE, describe, describe_pin, path_of, scope_of
+from autopar.explain.paths import AxisPath, AxisTrace, format_path
 from autopar.layouts.mesh import MeshShape
-from autopar.planning.diagnosis import ADVICE, describe, describe_pin, path_of, scope_of
-from autopar.planning.graph import Node, pin_of
-from autopar.planning.paths import Journey, Trail, format_path
-from autopar.planning.schedule import Schedule
 from autopar.program.ir import Value
 from autopar.report import digest
-from autopar.report.digest import Subject
+from autopar.report.digest import PlanView
 from autopar.report.names import as_path, count_of, grouped, matches, merged, printable, skeleton
 from autopar.report.screen import loss_lines
 from autopar.report.text import columns
+from autopar.schedule.ir import Schedule
+from autopar.spmd.graph import Node, pin_of
 
 _MOST = 8  # answers to one question; a narrower pattern shows the others
 
@@ -27,9 +27,9 @@ def check_axis(mesh: MeshShape, axis: str) -> None:
         raise AutoparError(f"The axis {axis!r} {fault}. The mesh is {mesh}.")
 
 
-def scope(subject: Subject, pattern: str) -> str:
+def scope(view: PlanView, pattern: str) -> str:
     """Every op under a scope, with its results and operands."""
-    schedule, wanted = subject.schedule, pattern.strip("/") or "*"
+    schedule, wanted = view.schedule, pattern.strip("/") or "*"
     nodes = [n for n in _ops(schedule) if matches(path_of(n.op), f"{wanted}/*") or wanted == "*"]
     if not nodes:
         raise _no_match("scope", pattern, (scope_of(node.op) for node in _ops(schedule)))
@@ -44,9 +44,9 @@ def scope(subject: Subject, pattern: str) -> str:
     return "\n".join(lines)
 
 
-def why(subject: Subject, pattern: str) -> str:
+def why(view: PlanView, pattern: str) -> str:
     """For each axis, why it does or does not split an argument or an op's results."""
-    schedule = subject.schedule
+    schedule = view.schedule
     named = [(as_path(value.name), value) for value in schedule.graph.program.inputs]
     wanted = as_path(pattern)
     found = [(n, value) for n, value in named if matches(n, wanted) or matches(n, f"{wanted}/*")]
@@ -70,12 +70,12 @@ def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
     layout, uses = schedule.made(value), schedule.graph.used_by[value]
     yield f"{name}: {value} {layout}"
     for axis in schedule.mesh.axes:
-        trail, dim = Trail(schedule, axis), layout.dim_of(axis)
+        trace, dim = AxisTrace(schedule, axis), layout.dim_of(axis)
         if axis in layout.partial:
             yield f"  {axis!r} holds a partial {layout.partial[axis]}: each device has some terms"
         elif dim is None:
-            yield f"  {axis!r} does not split it; {trail.why_absent(value, uses).text}"
-        elif (node := trail.pin_behind(value)) and (pinned := pin_of(node)):
+            yield f"  {axis!r} does not split it; {trace.why_absent(value, uses).text}"
+        elif (node := trace.pin_behind(value)) and (pinned := pin_of(node)):
             how = "is pinned" if value in node.op.results else "follows from a pin"
             yield f"  {axis!r} on dimension {dim} {how}: {describe_pin(pinned[0])}"
         else:
@@ -86,11 +86,11 @@ def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
     yield from (f"  {line}" for line in _left_out(readers))
 
 
-def axis_losses(subject: Subject, axis: str) -> str:
+def axis_losses(view: PlanView, axis: str) -> str:
     """The arguments that an axis splits, and every place where it is lost."""
-    check_axis(subject.schedule.mesh, axis)
-    split = [p for p in digest.named_arguments(subject) if axis in p[1].layout.split_axes]
-    rows = digest.losses(loss for loss in subject.losses if loss.axis == axis)
+    check_axis(view.schedule.mesh, axis)
+    split = [p for p in digest.named_arguments(view) if axis in p[1].layout.split_axes]
+    rows = digest.losses(loss for loss in view.losses if loss.axis == axis)
     heading = (
         f"{axis!r} splits {count_of(len(split), 'argument')}, and is lost in "
         f"{count_of(len(rows), 'kind')} of place."
@@ -98,29 +98,29 @@ def axis_losses(subject: Subject, axis: str) -> str:
     return "\n".join(map(printable, [heading, *loss_lines(rows)]))
 
 
-def axis_path(subject: Subject, axis: str, pattern: str) -> str:
+def axis_path(view: PlanView, axis: str, pattern: str) -> str:
     """The way of an axis from the arguments that it splits to each op that matches."""
-    schedule = subject.schedule
+    schedule = view.schedule
     check_axis(schedule.mesh, axis)
     ends = _matching_ops(schedule, pattern)
     if not ends:
         raise _no_match("to", pattern, (path_of(node.op) for node in _ops(schedule)))
-    trail = Trail(schedule, axis)
+    trace = AxisTrace(schedule, axis)
     arguments = [node for node in schedule.graph.nodes if node.role == "argument"]
     split = [node for node in arguments if axis in schedule.made(node.op.results[0]).split_axes]
-    found = list(trail.journeys(split, ends))
-    fed = {journey.end for journey in found}
-    found += trail.journeys(arguments, [node for node in ends if node not in fed])
+    found = list(trace.paths(split, ends))
+    fed = {route.end for route in found}
+    found += trace.paths(arguments, [node for node in ends if node not in fed])
     if not found:
         return f"No argument feeds {pattern}."
-    found.sort(key=lambda journey: journey.fault is None)
+    found.sort(key=lambda route: route.fault is None)
     groups = grouped(found, lambda j: (_likeness(describe(j.end)), j.fault and j.fault.kind))
-    answers = (_journey(schedule, axis, group) for group in groups[:_MOST])
+    answers = (_path_report(schedule, axis, group) for group in groups[:_MOST])
     return "\n\n".join([*answers, *_left_out(groups)])
 
 
-def _journey(schedule: Schedule, axis: str, group: Sequence[Journey]) -> str:
-    (path, fault), end = group[0], merged(describe(journey.end) for journey in group)
+def _path_report(schedule: Schedule, axis: str, group: Sequence[AxisPath]) -> str:
+    (path, fault), end = group[0], merged(describe(route.end) for route in group)
     lines = [f"{axis!r} reaches {end}:"]
     if fault:
         lines = [f"{axis!r} is lost on its way to {end}.", fault.text, f"> {ADVICE[fault.kind]}"]

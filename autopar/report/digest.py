@@ -7,23 +7,23 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from autopar.cost.hardware import Machine
+from autopar.cost.memory import Usage
+from autopar.cost.objectives import local_bytes
+from autopar.explain.diagnosis import ADVICE, path_of
+from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
-from autopar.planning.costs import local_bytes
-from autopar.planning.diagnosis import ADVICE, path_of
-from autopar.planning.findings import Collective, Fallback, Loss
-from autopar.planning.graph import Node
-from autopar.planning.hardware import Machine
-from autopar.planning.memory import Usage
-from autopar.planning.schedule import Buffer, Schedule
 from autopar.program.ir import Value
 from autopar.program.source import short
 from autopar.report.names import as_path, grouped, merged, skeleton
+from autopar.schedule.ir import Buffer, Schedule
+from autopar.spmd.graph import Node
 
 Finding = TypeVar("Finding", Collective, Loss)
 
 
-class Subject(NamedTuple):
+class PlanView(NamedTuple):
     """All that a report may know of a plan."""
 
     mesh: AnyMesh
@@ -57,27 +57,27 @@ class Ops(NamedTuple):
     nodes: list[Node]
 
 
-def named_arguments(subject: Subject) -> list[tuple[str, Buffer]]:
-    return [(as_path(buffer.value.name), buffer) for buffer in subject.schedule.root.inputs]
+def named_arguments(view: PlanView) -> list[tuple[str, Buffer]]:
+    return [(as_path(buffer.value.name), buffer) for buffer in view.schedule.root.inputs]
 
 
-def named_results(subject: Subject) -> list[tuple[str, Buffer]]:
-    names = map(as_path, subject.result_names)
-    return list(zip(names, subject.schedule.root.outputs, strict=True))
+def named_results(view: PlanView) -> list[tuple[str, Buffer]]:
+    names = map(as_path, view.result_names)
+    return list(zip(names, view.schedule.root.outputs, strict=True))
 
 
-def arrays(subject: Subject, named: Iterable[tuple[str, Buffer]]) -> list[Arrays]:
+def arrays(view: PlanView, named: Iterable[tuple[str, Buffer]]) -> list[Arrays]:
     """The largest first."""
     rows = []
     for group in grouped(named, lambda pair: (repr(pair[1].value), pair[1].layout)):
         value, layout = group[0][1].value, group[0][1].layout
-        size = len(group) * local_bytes(value, layout, subject.schedule.mesh)
+        size = len(group) * local_bytes(value, layout, view.schedule.mesh)
         rows.append(Arrays([name for name, _ in group], value, layout, size))
     return sorted(rows, key=lambda row: -row.bytes)
 
 
 def collectives(found: Iterable[Collective]) -> list[Collective]:
-    """The dearest first."""
+    """The costliest first."""
     rows = [
         dataclasses.replace(
             _merged(group),
@@ -90,7 +90,7 @@ def collectives(found: Iterable[Collective]) -> list[Collective]:
 
 
 def losses(found: Iterable[Loss]) -> list[Loss]:
-    """Those that are most often a mistake first, and then the dearest."""
+    """Those that are most often a mistake first, and then the costliest."""
     rows = map(_merged, grouped(found, lambda loss: (loss.axis, loss.cause, _likeness(loss))))
     return sorted(rows, key=lambda row: (list(ADVICE).index(row.cause), -row.bytes))
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Sequence
 
-from autopar.planning.diagnosis import scope_of
-from autopar.planning.schedule import Buffer
+from autopar.explain.diagnosis import scope_of
 from autopar.report import digest
-from autopar.report.digest import Subject
+from autopar.report.digest import PlanView
 from autopar.report.names import grouped, merged, printable, skeleton
 from autopar.report.text import columns
+from autopar.schedule.ir import Buffer
 from autopar.sizes import format_bytes, format_seconds
 
 _FIGURES = {
@@ -23,15 +23,15 @@ _FIGURES = {
 }
 
 
-def outline(subject: Subject) -> list[str]:
+def outline(view: PlanView) -> list[str]:
     sections = {
-        "arguments": _arrays(digest.named_arguments(subject)),
-        "results": _arrays(digest.named_results(subject)),
-        "heavy ops": _heavy_ops(subject),
-        "collectives": _collectives(subject),
-        "fallbacks": _folded((f"{_place(f.scope)}: ", f.op) for f in subject.fallbacks),
+        "arguments": _arrays(digest.named_arguments(view)),
+        "results": _arrays(digest.named_results(view)),
+        "heavy ops": _heavy_ops(view),
+        "collectives": _collectives(view),
+        "fallbacks": _folded((f"{_place(f.scope)}: ", f.op) for f in view.fallbacks),
     }
-    lines = [f"mesh {subject.schedule.mesh}"]
+    lines = [f"mesh {view.schedule.mesh}"]
     for name, rows in sections.items():
         lines += [name, *(f"  {row}" for row in sorted(rows))]
     return [printable(line) for line in lines]
@@ -49,7 +49,7 @@ def changes(old: Sequence[str], new: Sequence[str]) -> list[str]:
     return [line for line, after in followers if line[0] != " " or after[0] != " "]
 
 
-def diff(old: Subject, new: Subject) -> str:
+def diff(old: PlanView, new: PlanView) -> str:
     rows = [
         (label, show(before), "->", show(after), f"x{after / before:.2f}" if before else "")
         for key, (label, show) in _FIGURES.items()
@@ -75,9 +75,9 @@ def _arrays(named: Iterable[tuple[str, Buffer]]) -> list[str]:
     return _folded((name, f": {buffer.value} {buffer.layout}") for name, buffer in named)
 
 
-def _heavy_ops(subject: Subject) -> list[str]:
+def _heavy_ops(view: PlanView) -> list[str]:
     """A matmul that runs whole on every device may send nothing, yet is a regression."""
-    schedule = subject.schedule
+    schedule = view.schedule
     return _folded(
         (f"{_place(scope_of(node.op))}: ", f"{node.op.name} {', '.join(operands)}")
         for node in schedule.graph.nodes
@@ -87,9 +87,9 @@ def _heavy_ops(subject: Subject) -> list[str]:
     )
 
 
-def _collectives(subject: Subject) -> list[str]:
+def _collectives(view: PlanView) -> list[str]:
     return [
         f"{_place(merged(c.scope for c in group))}: {group[0].kind}({'+'.join(group[0].axes)}) "
         f"sends {sum(c.bytes for c in group):,} bytes ({sum(c.times for c in group)}x)"
-        for group in grouped(subject.collectives, lambda c: (skeleton(c.scope), c.kind, c.axes))
+        for group in grouped(view.collectives, lambda c: (skeleton(c.scope), c.kind, c.axes))
     ]

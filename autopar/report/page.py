@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sized
 from importlib import resources
 
-from autopar.planning.diagnosis import ADVICE
+from autopar.explain.diagnosis import ADVICE
 from autopar.report import digest, pictures, screen
-from autopar.report.digest import Subject
+from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, Palette, figure, render, table, tag
 from autopar.report.names import count_of, grouped, listed
 from autopar.report.scopes import scope_tree
@@ -19,20 +19,20 @@ _PAGE_ROWS, _CELL_ROWS = 500, 12  # in a table, in a page and in a notebook's ce
 _MOST_MAPS = 60
 
 
-def page(subject: Subject) -> str:
+def page(view: PlanView) -> str:
     head = [
         Markup('<meta charset="utf-8"><meta name="color-scheme" content="light dark">'),
         Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
         Markup('<link rel="icon" href="data:,">'),
-        tag("title", screen.title(subject)),
+        tag("title", screen.title(view)),
     ]
-    body = tag("body", _Report(subject, whole=True).html(), style="margin:0 auto;max-width:1280px")
+    body = tag("body", _Report(view, whole=True).html(), style="margin:0 auto;max-width:1280px")
     return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
 
 
-def fragment(subject: Subject) -> str:
+def fragment(view: PlanView) -> str:
     """For a notebook: shorter tables, no lists of ops, and the colours of the page around it."""
-    return str(_Report(subject, whole=False).html())
+    return str(_Report(view, whole=False).html())
 
 
 @functools.cache
@@ -41,18 +41,16 @@ def _asset(name: str) -> Markup:
 
 
 class _Report:
-    def __init__(self, subject: Subject, whole: bool) -> None:
-        self.subject, self.whole = subject, whole
-        self.palette = Palette(subject.schedule.mesh)
+    def __init__(self, view: PlanView, whole: bool) -> None:
+        self.view, self.whole = view, whole
+        self.palette = Palette(view.schedule.mesh)
         self.most = _PAGE_ROWS if whole else _CELL_ROWS
 
     def html(self) -> Markup:
-        subject = self.subject
+        view = self.view
         scopes = "The share of each scope's op time that each axis splits. The rest is repeated."
-        model = _section(
-            "The model", tag("p", scopes), scope_tree(subject, self.palette, self.whole)
-        )
-        memory = _section("Memory", pictures.memory_timeline(subject))
+        model = _section("The model", tag("p", scopes), scope_tree(view, self.palette, self.whole))
+        memory = _section("Memory", pictures.memory_timeline(view))
         report = tag(
             "div.autopar.tex2jax_ignore.mathjax_ignore",  # or notebooks typeset a name with $ in it
             self._header(),
@@ -65,7 +63,7 @@ class _Report:
         return render([tag("style", _asset("page.css")), report, tag("script", _asset("page.js"))])
 
     def _header(self) -> Markup:
-        figures, kernels = self.subject.figures, screen.kernels(self.subject)
+        figures, kernels = self.view.figures, screen.kernels(self.view)
         step, overlapped, compute, communication = (
             format_seconds(figures[f"{part}_seconds"])
             for part in ("step", "overlapped", "compute", "communication")
@@ -76,14 +74,14 @@ class _Report:
             ("MFU", f"{figures['mfu']:.0%}", f"Kernels: {kernels}" if kernels else ""),
             (
                 "Peak memory",
-                screen.peak(self.subject),
+                screen.peak(self.view),
                 self._parts(figures["memory_by_kind"]),
             ),
             ("Sent", format_bytes(figures["wire_bytes"]), self._parts(figures["bytes_by_axis"])),
         ]
         return tag(
             "header",
-            tag("h2", screen.title(self.subject)),
+            tag("h2", screen.title(self.view)),
             tag("p", f"Figures are forecasts, for one device and one step. {screen.LEGEND}"),
             tag(
                 "div.cards",
@@ -96,7 +94,7 @@ class _Report:
 
     def _parts(self, parts: Mapping[str, int]) -> Content:
         def coloured(name: str) -> Content:
-            words, axes = re.split(r"(\+)", name), self.subject.schedule.mesh.axes
+            words, axes = re.split(r"(\+)", name), self.view.schedule.mesh.axes
             return [self.palette.chip(word) if word in axes else word for word in words]
 
         return [
@@ -105,7 +103,7 @@ class _Report:
         ]
 
     def _fallbacks(self) -> Content:
-        rows = digest.fallbacks(self.subject.fallbacks)
+        rows = digest.fallbacks(self.view.fallbacks)
         lines = (
             tag(
                 "p.loss",
@@ -118,17 +116,15 @@ class _Report:
         return _section("Fallbacks", lines, self._left_out(rows), advice) if rows else ""
 
     def _devices(self) -> Content:
-        subject = self.subject
-        rows = digest.arrays(
-            subject, [*digest.named_arguments(subject), *digest.named_results(subject)]
-        )
+        view = self.view
+        rows = digest.arrays(view, [*digest.named_arguments(view), *digest.named_results(view)])
         rows = sorted(rows, key=lambda row: -row.value.nbytes)[: min(self.most, _MOST_MAPS)]
         options = (tag("option", listed(row.names)) for row in rows)
         maps = (
             tag(
                 "figure",
                 tag("p.chosen", listed(row.names)),
-                pictures.device_map(subject, self.palette, row.value, row.layout),
+                pictures.device_map(view, self.palette, row.value, row.layout),
                 hidden=index > 0,
             )
             for index, row in enumerate(rows)
@@ -137,7 +133,7 @@ class _Report:
         return _section("An array over the devices", tag("div.maps", choice, maps)) if rows else ""
 
     def _collectives(self) -> Markup:
-        found, code = digest.collectives(self.subject.collectives), self.palette.code
+        found, code = digest.collectives(self.view.collectives), self.palette.code
         rows = [
             tag(
                 "tr",
@@ -156,7 +152,7 @@ class _Report:
         return _section("Collectives", listing if rows else tag("p", "None."))
 
     def _losses(self) -> Markup:
-        found = digest.losses(self.subject.losses)
+        found = digest.losses(self.view.losses)
         parts = []
         for group in grouped(found, lambda loss: loss.cause):
             rows = (
@@ -182,7 +178,7 @@ class _Report:
         return _section("Lost splits", parts or tag("p", "None."))
 
     def _arguments(self) -> Markup:
-        found = digest.arrays(self.subject, digest.named_arguments(self.subject))
+        found = digest.arrays(self.view, digest.named_arguments(self.view))
         rows = (
             tag(
                 "tr",

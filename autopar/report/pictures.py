@@ -10,18 +10,18 @@ from jax.sharding import Mesh
 
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
-from autopar.planning.schedule import Run
 from autopar.program.ir import Value
-from autopar.report.digest import Subject
+from autopar.report.digest import PlanView
 from autopar.report.markup import Markup, Palette, tag
+from autopar.schedule.ir import Run
 from autopar.sizes import format_bytes
 
 _WIDTH, _HEIGHT, _TOP, _BOTTOM = 520, 190, 18, 18
 _MOST_BLOCKS = 4  # along one side; beyond that, those in the middle are left out
 
 
-def memory_timeline(subject: Subject) -> Markup:
-    usage, limit = subject.usage, subject.figures["memory_limit"]
+def memory_timeline(view: PlanView) -> Markup:
+    usage, limit = view.usage, view.figures["memory_limit"]
     held = np.array([size for _, size in usage.timeline] or [usage.peak], float)
     # The greatest of each stretch, so that the peak survives.
     steps = np.array([part.max() for part in np.array_split(held, min(len(held), _WIDTH // 2))])
@@ -72,18 +72,18 @@ def _is_backward(instruction: object) -> bool:
     return isinstance(instruction, Run) and instruction.op.origin.backward
 
 
-def holders(subject: Subject, axes: Axes, block: int) -> list[int]:
+def holders(view: PlanView, axes: Axes, block: int) -> list[int]:
     """The devices that hold one block, where blocks are numbered over `axes`, major first."""
-    mesh, shape = subject.mesh, subject.schedule.mesh
+    mesh, shape = view.mesh, view.schedule.mesh
     ids = mesh.device_ids if isinstance(mesh, Mesh) else np.arange(shape.devices)
     place = dict(zip(axes, np.unravel_index(block, [shape[axis] for axis in axes]), strict=True))
     chosen = ids.reshape(tuple(shape.values()))[tuple(place.get(a, slice(None)) for a in shape)]
     return [int(device) for device in np.ravel(chosen)]
 
 
-def device_map(subject: Subject, palette: Palette, value: Value, layout: Layout) -> list[Markup]:
+def device_map(view: PlanView, palette: Palette, value: Value, layout: Layout) -> list[Markup]:
     """The last split dimension runs across, and any others run down."""
-    mesh, local = subject.schedule.mesh, layout.local_shape(value.shape, subject.schedule.mesh)
+    mesh, local = view.schedule.mesh, layout.local_shape(value.shape, view.schedule.mesh)
     split = [dim for dim, axes in enumerate(layout.dims) if axes]
     down, across = split[:-1], split[-1:]
 
@@ -100,7 +100,7 @@ def device_map(subject: Subject, palette: Palette, value: Value, layout: Layout)
     def cell(row: int | None, column: int | None) -> Markup:
         if row is None or column is None:
             return tag("td.gap", "…")
-        ids = holders(subject, layout.split_axes, row * math.prod(counts(across)) + column)
+        ids = holders(view, layout.split_axes, row * math.prod(counts(across)) + column)
         shown = [*ids[:2], "…", ids[-1]] if len(ids) > 4 else ids
         return tag("td", ", ".join(map(str, shown)))
 

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from autopar.planning.costs import compute_seconds
-from autopar.planning.diagnosis import scope_of
-from autopar.planning.findings import Loss
-from autopar.planning.graph import Node
+from autopar.cost.objectives import compute_seconds
+from autopar.explain.diagnosis import scope_of
+from autopar.explain.findings import Loss
 from autopar.report import digest
-from autopar.report.digest import Subject
+from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, Palette, table, tag
 from autopar.report.names import merged, skeleton
 from autopar.report.screen import blame
 from autopar.sizes import format_bytes, format_seconds
+from autopar.spmd.graph import Node
 from autopar.spmd.placement import split_axes
 
 _MOST_OPS = 300  # rows in one scope
@@ -47,10 +47,10 @@ class _Scope:
         return 1 + sum(child.rows(depth - 1) for child in self.children.values() if depth)
 
 
-def scope_tree(subject: Subject, palette: Palette, with_ops: bool) -> Markup:
-    root = _measure(subject)
+def scope_tree(view: PlanView, palette: Palette, with_ops: bool) -> Markup:
+    root = _measure(view)
     depth = max((d for d in range(1, 8) if root.rows(d) <= _OPEN_ROWS), default=1)
-    axes = subject.schedule.mesh.axes
+    axes = view.schedule.mesh.axes
     heading = tag(
         "div.line.head",
         tag("span.name", "scope"),
@@ -58,24 +58,24 @@ def scope_tree(subject: Subject, palette: Palette, with_ops: bool) -> Markup:
         tag("span.figure", "op time"),
         tag("span.figure", "sent"),
     )
-    return tag("div.tree", heading, _Painter(subject, palette, with_ops).scope(root, depth))
+    return tag("div.tree", heading, _Painter(view, palette, with_ops).scope(root, depth))
 
 
-def _measure(subject: Subject) -> _Scope:
-    schedule, root = subject.schedule, _Scope({"whole step": None})
+def _measure(view: PlanView) -> _Scope:
+    schedule, root = view.schedule, _Scope({"whole step": None})
     for node in (node for node in schedule.graph.nodes if node.role == "op"):
         placement, chain = schedule.placements[node.index], root.chain(scope_of(node.op))
-        seconds = node.trips * compute_seconds(node, placement, subject.machine)
+        seconds = node.trips * compute_seconds(node, placement, view.machine)
         axes = {*split_axes(node.signature, placement.choice), *node.op.origin.manual}
         chain[-1].nodes.append(node)
         for scope in chain:
             scope.seconds += seconds
             for axis in axes:
                 scope.split_seconds[axis] = scope.split_seconds.get(axis, 0) + seconds
-    for collective in subject.collectives:
+    for collective in view.collectives:
         for scope in root.chain(collective.scope):
             scope.sent += collective.bytes
-    for loss in filter(digest.is_forced, subject.losses):
+    for loss in filter(digest.is_forced, view.losses):
         chain = root.chain(loss.scope)
         chain[-1].losses.append(loss)
         for scope in chain:
@@ -85,7 +85,7 @@ def _measure(subject: Subject) -> _Scope:
 
 @dataclass
 class _Painter:
-    subject: Subject
+    view: PlanView
     palette: Palette
     with_ops: bool
 
@@ -107,7 +107,7 @@ class _Painter:
         count = tag("small", f" {len(scope.names)}x") if len(scope.names) > 1 else ""
         own = dict.fromkeys(loss.axis for loss in scope.losses)
         yield tag("span.name", merged(scope.names), count, (tag("mark", f"loses {a}") for a in own))
-        for axis in self.subject.schedule.mesh.axes:
+        for axis in self.view.schedule.mesh.axes:
             share = scope.split_seconds.get(axis, 0) / scope.seconds if scope.seconds else 0
             text = f"{share:.0%}" if scope.seconds else ""
             yield tag(f"span.share.{self.palette.of(axis)}", text, style=f"--share:{share:.0%}")
@@ -117,7 +117,7 @@ class _Painter:
     def _ops(self, scope: _Scope) -> list[Markup]:
         if not (self.with_ops and scope.nodes):
             return []
-        found, code = digest.ops(self.subject.schedule, scope.nodes), self.palette.code
+        found, code = digest.ops(self.view.schedule, scope.nodes), self.palette.code
         rows = (
             tag(
                 "tr.forced" if row.nodes[0].is_fallback else "tr",

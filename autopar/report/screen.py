@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from autopar.planning.diagnosis import ADVICE
-from autopar.planning.findings import Collective, Loss
+from autopar.explain.diagnosis import ADVICE
+from autopar.explain.findings import Collective, Loss
 from autopar.program.source import short
 from autopar.report import digest
-from autopar.report.digest import Subject
+from autopar.report.digest import PlanView
 from autopar.report.names import count_of, grouped, listed
 from autopar.report.text import columns, wrapped
 from autopar.sizes import format_bytes, format_seconds
@@ -19,15 +19,15 @@ _HEIGHT = 45
 LEGEND = "[a, _, b+c] gives each dimension's mesh axes, _ is whole, and sum(a) is a partial sum."
 
 
-def screen(subject: Subject) -> str:
+def screen(view: PlanView) -> str:
     """Where long names make lines wrap, it shows fewer rows."""
     for fewer in range(_COLLECTIVES):
         sections = (
-            _figures(subject),
-            arguments(subject, _ARGUMENTS - fewer),
-            collectives(subject, _COLLECTIVES - fewer),
-            _losses(subject, max(_LOSSES - fewer // 2, 1)),
-            _fallbacks(subject),
+            _figures(view),
+            arguments(view, _ARGUMENTS - fewer),
+            collectives(view, _COLLECTIVES - fewer),
+            _losses(view, max(_LOSSES - fewer // 2, 1)),
+            _fallbacks(view),
             [f"Layouts: {LEGEND}", "More: explain(scope=), explain(why=), explain(axis=, to=)."],
         )
         text = "\n\n".join("\n".join(wrapped(lines)) for lines in sections if lines)
@@ -36,13 +36,13 @@ def screen(subject: Subject) -> str:
     return text
 
 
-def title(subject: Subject) -> str:
-    figures, mesh = subject.figures, subject.schedule.mesh
+def title(view: PlanView) -> str:
+    figures, mesh = view.figures, view.schedule.mesh
     return f"Plan for {mesh.devices} x {figures['hardware']} ({mesh}), by {figures['strategy']}"
 
 
-def kernels(subject: Subject) -> str:
-    names = ((path.rpartition("/")[2], name) for path, name in subject.figures["kernels"].items())
+def kernels(view: PlanView) -> str:
+    names = ((path.rpartition("/")[2], name) for path, name in view.figures["kernels"].items())
     by_kernel = grouped(dict.fromkeys(names), lambda pair: pair[1])
     return "; ".join(f"{g[0][1]} for {', '.join(op for op, _ in g)}" for g in by_kernel)
 
@@ -58,8 +58,8 @@ def _breakdown(total: str, parts: Mapping[str, int]) -> str:
     return f"{total}: {each}" if each else total
 
 
-def _figures(subject: Subject) -> list[str]:
-    figures = subject.figures
+def _figures(view: PlanView) -> list[str]:
+    figures = view.figures
     step, overlapped, compute, communication = (
         format_seconds(figures[f"{part}_seconds"])
         for part in ("step", "overlapped", "compute", "communication")
@@ -70,31 +70,31 @@ def _figures(subject: Subject) -> list[str]:
     )
     sent = _breakdown(format_bytes(figures["wire_bytes"]), figures["bytes_by_axis"])
     return [
-        f"{title(subject)}. Figures are forecasts, for one device and one step.",
+        f"{title(view)}. Figures are forecasts, for one device and one step.",
         f"Time     {time}",
-        memory(subject),
+        memory(view),
         f"Sent     {sent}",
-        *([f"Kernels  {kernels(subject)}"] if figures["kernels"] else []),
+        *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
     ]
 
 
-def peak(subject: Subject) -> str:
-    held, limit = subject.figures["peak_bytes"], subject.figures["memory_limit"]
+def peak(view: PlanView) -> str:
+    held, limit = view.figures["peak_bytes"], view.figures["memory_limit"]
     return format_bytes(held) + (f" of {format_bytes(limit)}" if limit else "")
 
 
-def memory(subject: Subject) -> str:
-    least = subject.figures["peak_bytes"] / 1000
-    by_kind = {kind: n for kind, n in subject.figures["memory_by_kind"].items() if n >= least}
-    return _breakdown(f"Memory   {peak(subject)} at the peak", by_kind)
+def memory(view: PlanView) -> str:
+    least = view.figures["peak_bytes"] / 1000
+    by_kind = {kind: n for kind, n in view.figures["memory_by_kind"].items() if n >= least}
+    return _breakdown(f"Memory   {peak(view)} at the peak", by_kind)
 
 
 def _heading(name: str, shown: int, rows: Sequence[object], order: str) -> str:
     return f"{name} ({order} {shown} of {len(rows)} kinds)" if len(rows) > shown else name
 
 
-def arguments(subject: Subject, most: int = _ARGUMENTS) -> list[str]:
-    rows = digest.arrays(subject, digest.named_arguments(subject))
+def arguments(view: PlanView, most: int = _ARGUMENTS) -> list[str]:
+    rows = digest.arrays(view, digest.named_arguments(view))
     cells = (
         (format_bytes(row.bytes), f"{len(row.names)}x", f"{row.value}", f"{row.layout}", names)
         for row in rows[:most]
@@ -104,8 +104,8 @@ def arguments(subject: Subject, most: int = _ARGUMENTS) -> list[str]:
     return [heading, *columns(cells, right=2)] if rows else []
 
 
-def collectives(subject: Subject, most: int = _COLLECTIVES) -> list[str]:
-    rows = digest.collectives(subject.collectives)
+def collectives(view: PlanView, most: int = _COLLECTIVES) -> list[str]:
+    rows = digest.collectives(view.collectives)
     if not rows:
         return ["Collectives: none"]
     cells = (
@@ -113,14 +113,14 @@ def collectives(subject: Subject, most: int = _COLLECTIVES) -> list[str]:
         for c in rows[:most]
         for what in [f"{c.kind}({'+'.join(c.axes)})"]
     )
-    lines = [_heading("Collectives", most, rows, "the dearest")]
+    lines = [_heading("Collectives", most, rows, "the costliest")]
     for line, row in zip(columns(cells, right=3), rows, strict=False):
         lines += [line, f"      {blame(row)}"]
     return lines
 
 
-def _losses(subject: Subject, most: int) -> list[str]:
-    rows = digest.losses(subject.losses)
+def _losses(view: PlanView, most: int) -> list[str]:
+    rows = digest.losses(view.losses)
     if not rows:
         return ["Lost splits: none"]
     by_cause = grouped(rows, lambda loss: loss.cause)
@@ -142,11 +142,11 @@ def loss_lines(rows: Sequence[Loss]) -> list[str]:
     return lines
 
 
-def _fallbacks(subject: Subject) -> list[str]:
-    rows = digest.fallbacks(subject.fallbacks)
+def _fallbacks(view: PlanView) -> list[str]:
+    rows = digest.fallbacks(view.fallbacks)
     if not rows:
         return []
     named = [f"{row}{f' ({count}x)' if count > 1 else ''}" for row, count in rows[:_FALLBACKS]]
     more = f", and {len(rows) - _FALLBACKS} more" if len(rows) > _FALLBACKS else ""
-    heading = f"Fallbacks ({count_of(len(subject.fallbacks), 'op')} run whole for want of a rule)"
+    heading = f"Fallbacks ({count_of(len(view.fallbacks), 'op')} run whole for want of a rule)"
     return [f"{heading}: {', '.join(named)}{more}", f"      > {ADVICE['missing rule']}"]

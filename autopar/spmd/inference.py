@@ -21,7 +21,7 @@ from autopar.spmd.signature import Dims, Signature
 from autopar.spmd.site import Site
 
 if TYPE_CHECKING:
-    from autopar.spmd.rule import Behaviour
+    from autopar.spmd.rule import OpTraits
 
 Inferred = tuple[tuple[PartitionSpec, ...], tuple[Layout, ...]]
 _ONE_SPEC = (PartitionSpec, NamedSharding, Layout)
@@ -36,13 +36,13 @@ class Question(NamedTuple):
 
 
 def ask(
-    op: Op, signature: Signature, behaviour: Behaviour, mesh: MeshShape, shapes: Sequence[Any]
+    op: Op, signature: Signature, traits: OpTraits, mesh: MeshShape, shapes: Sequence[Any]
 ) -> Question:
     sites = (Site(op, signature, p, mesh) for p in every_placement(signature, mesh))
     exchanged = {
-        site.placement: sum(t.bytes for t in behaviour.exchange(site)) if behaviour.exchange else 0
+        site.placement: sum(t.bytes for t in traits.exchange(site)) if traits.exchange else 0
         for site in sites
-        if behaviour.allows is None or behaviour.allows(site)
+        if traits.allows is None or traits.allows(site)
     }
     return Question(op, signature, mesh, [shape_of(shape) for shape in shapes], exchanged)
 

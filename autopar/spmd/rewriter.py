@@ -15,7 +15,7 @@ from autopar.program.ir import Op, Origin, Value
 from autopar.spmd.signature import Signature
 
 if TYPE_CHECKING:
-    from autopar.spmd.rule import Behaviour, RuleTable
+    from autopar.spmd.rule import OpTraits, RuleTable
 
 _LARGEST_CONSTANT = 2**22  # elements
 
@@ -41,8 +41,8 @@ class Rewriter(Builder):
             final |= dict(zip(op.results, self.revisit(op), strict=True))
         return [final.get(value, value) for value in results]
 
-    def behaviour(self, op: Op) -> Behaviour:
-        return self._rules.rule_for(op).behaviour
+    def traits(self, op: Op) -> OpTraits:
+        return self._rules.rule_for(op).traits
 
     def signature(self, op: Op) -> Signature:
         return self._rules.signature_for(op)
@@ -72,7 +72,7 @@ class Rewriter(Builder):
         while pending:  # not recursive: a chain of index arithmetic can be long
             top = pending[-1]
             op = top.producer
-            evaluate = self.behaviour(op).evaluate if op and _is_small_index(top) else None
+            evaluate = self.traits(op).evaluate if op and _is_small_index(top) else None
             if top in known:
                 pending.pop()
             elif op is None or evaluate is None:

@@ -25,7 +25,7 @@ Slot = tuple[Op | Program, int]  # an operand of an op, or an output of a region
 Rewrite = Callable[[Op, Rewriter], Sequence[Value] | None]  # what stands in for the op's results
 
 
-class Stretch(NamedTuple):
+class Padding(NamedTuple):
     """Says that an op can take spare rows along a factor, as it does not care where a row is."""
 
     params: Callable[[Op], dict[str, Any]] = lambda op: {}  # to suit the op's new shapes
@@ -45,7 +45,7 @@ class Port(NamedTuple):
     reduced: bool = False  # never a partial sum
 
 
-class Behaviour(NamedTuple):
+class OpTraits(NamedTuple):
     """What a built-in rule can say beyond its notation."""
 
     derive: Callable[[Op], Signature] | None = None  # when dimensions depend on attributes
@@ -55,7 +55,7 @@ class Behaviour(NamedTuple):
     kernel: Callable[[Site, str], str] | None = None  # which kernel runs on a platform
     rewrite: Rewrite | None = None  # to a form that splits better
     passes: tuple[Callable[[Program, Rewriter], None], ...] = ()  # rewrites of a whole block
-    stretch: Stretch | None = None
+    padding: Padding | None = None
     evaluate: Callable[..., Any] | None = None  # (op, *arrays), in NumPy, for constant indices
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
@@ -87,7 +87,7 @@ class Rule:
     reduce: Mapping[str, Reduction] = field(default_factory=dict, hash=False)
     linear: Sequence[Sequence[int]] = ()
     # Internal: set by the built-in rules, and by the table.
-    behaviour: Behaviour = field(default=Behaviour())
+    traits: OpTraits = field(default=OpTraits())
     name: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
@@ -110,7 +110,7 @@ class Rule:
     @property
     def is_builtin(self) -> bool:
         """Whether code derives its factors, and its notation only shows their form."""
-        return bool(self.behaviour.derive or self.behaviour.ports)
+        return bool(self.traits.derive or self.traits.ports)
 
     def infer(
         self, mesh: AnyMesh, shapes: Sequence[Any], in_specs: Sequence[Any], **attributes: Any
@@ -131,14 +131,14 @@ class Rule:
     def _question(
         self, mesh: MeshShape, shapes: Sequence[Any], attributes: Mapping[str, Any]
     ) -> inference.Question:
-        behaviour = self.behaviour
-        if behaviour.ports:
+        traits = self.traits
+        if traits.ports:
             raise AutoparError(f"{self.name} takes its layouts from its body. Plan a function.")
-        if behaviour.derive:
-            op = examples.traced_op(self.name, behaviour.call, mesh, shapes, attributes)
+        if traits.derive:
+            op = examples.traced_op(self.name, traits.call, mesh, shapes, attributes)
         else:
             op = examples.described_op(self.name, notation.parse(self.notation), shapes)
-        return inference.ask(op, signature_of(self, op), behaviour, mesh, shapes)
+        return inference.ask(op, signature_of(self, op), traits, mesh, shapes)
 
     def __repr__(self) -> str:
         notes = [f"{name}: whole" for name in self.whole]
@@ -150,14 +150,14 @@ class Rule:
         return self.notation + (f"  [{', '.join(notes)}]" if notes else "")
 
 
-def builtin(notation: str, derive: Callable[[Op], Signature] | None, **behaviour: Any) -> Rule:
+def builtin(notation: str, derive: Callable[[Op], Signature] | None, **traits: Any) -> Rule:
     """A rule whose exact Signature depends on the op's attributes; `notation` shows its form."""
-    return Rule(notation, behaviour=Behaviour(derive, **behaviour))
+    return Rule(notation, traits=OpTraits(derive, **traits))
 
 
 def signature_of(rule: Rule, op: Op) -> Signature:
-    if rule.behaviour.derive:
-        return rule.behaviour.derive(op)
+    if rule.traits.derive:
+        return rule.traits.derive(op)
     return notation.apply(notation.parse(rule.notation), op, rule.whole, rule.reduce, rule.linear)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from autopar.errors import AutoparError
-from autopar.plan import Plan, checked
-from autopar.planning.diagnosis import ADVICE
+from autopar.explain.diagnosis import ADVICE
+from autopar.plan.plan import Plan, checked
 from autopar.report import digest, screen
 from autopar.sizes import format_bytes, parse_bytes
 
@@ -19,11 +19,11 @@ def assert_budget(
     __tracebackhide__ = True
     if wire_bytes is None and peak_bytes is None:
         raise AutoparError("assert_budget needs a budget: give wire_bytes, peak_bytes or both.")
-    subject, lines = checked(plan)._subject, []
+    view, lines = checked(plan)._view, []
     if wire_bytes is not None and (excess := _excess("wire_bytes", plan.wire_bytes, wire_bytes)):
-        lines += [excess, *screen.collectives(subject)]
+        lines += [excess, *screen.collectives(view)]
     if peak_bytes is not None and (excess := _excess("peak_bytes", plan.peak_bytes, peak_bytes)):
-        lines += [excess, screen.memory(subject), *screen.arguments(subject)]
+        lines += [excess, screen.memory(view), *screen.arguments(view)]
     if lines:
         raise AssertionError("\n".join(lines))
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import difflib
 
 from autopar.errors import AutoparError
-from autopar.plan import Plan, checked
-from autopar.planning.diagnosis import ADVICE, describe
-from autopar.planning.paths import Journey, Trail, format_path
+from autopar.explain.diagnosis import ADVICE, describe
+from autopar.explain.paths import AxisPath, AxisTrace, format_path
+from autopar.plan.plan import Plan, checked
 from autopar.report.detail import check_axis
 from autopar.rules import RULES
 
@@ -25,7 +25,7 @@ def assert_reaches(plan: Plan, axis: str, through: str, op: str) -> None:
     follow(plan, axis, through, op)
 
 
-def follow(plan: Plan, axis: str, through: str, op: str) -> list[Journey]:
+def follow(plan: Plan, axis: str, through: str, op: str) -> list[AxisPath]:
     """As `assert_reaches`, and returns the paths by which the axis arrives."""
     __tracebackhide__ = True
     schedule = checked(plan)._schedule
@@ -41,15 +41,15 @@ def follow(plan: Plan, axis: str, through: str, op: str) -> list[Journey]:
         for name in (through, op)
     )
     found = []
-    for journey in Trail(schedule, axis).journeys(starts, ends):
-        if fault := journey.fault:
+    for route in AxisTrace(schedule, axis).paths(starts, ends):
+        if fault := route.fault:
             raise AssertionError(
-                f"{axis!r} does not reach {describe(journey.end)} through {through}.\n"
+                f"{axis!r} does not reach {describe(route.end)} through {through}.\n"
                 f"It is dropped by {describe(fault.node)}.\n"
                 f"Cause: {fault.text}.\n{ADVICE[fault.kind]}\n"
-                f"The path from {through} on to {op}:\n{format_path(schedule, journey.path)}"
+                f"The path from {through} on to {op}:\n{format_path(schedule, route.hops)}"
             )
-        found.append(journey)
+        found.append(route)
     if not found:
         raise AssertionError(
             f"No {through} feeds any {op}: the program has {len(starts)} of the first and "

@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, primitives
 from jax.sharding import AxisType
 
 from autopar import compat
-from autopar.calling.function import Parallelized
+from autopar.api.function import Parallelized
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh
 from autopar.testing.compare import difference

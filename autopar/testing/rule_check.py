@@ -13,21 +13,21 @@ from jax import Array, lax
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh
 
-from autopar.custom import backward_of
+from autopar.api.custom import backward_of
+from autopar.cost.objectives import exchanged
 from autopar.errors import AutoparError
 from autopar.exchange import device
 from autopar.exchange.transfer import Kind, transfer
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.lowering.dist2dense import run_locally
-from autopar.planning.costs import exchanged
-from autopar.planning.graph import Boundary, Graph, Node
+from autopar.passes.simplify import simplify
 from autopar.program.ir import Value
 from autopar.program.trace import trace
 from autopar.rules import RULES
+from autopar.spmd.graph import Boundary, Graph, Node
 from autopar.spmd.placement import every_placement, idle_choice, place
 from autopar.spmd.rule import Rule, RuleTable
-from autopar.spmd.simplify import simplify
 from autopar.spmd.site import Site
 from autopar.testing.compare import difference
 
@@ -124,7 +124,7 @@ def _graph(
     types = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in map(jax.typeof, arrays)]
     traced, table, shape = trace(fn, types, mesh), RuleTable(rules), MeshShape.of(mesh)
     for op in traced.program.ops:
-        if op.origin.manual or table.rule_for(op).behaviour.ports:
+        if op.origin.manual or table.rule_for(op).traits.ports:
             raise AutoparError(
                 f"check_rule takes no loops, branches or shard_maps, but got {op}. "
                 "Wrap them in an ap.custom_op."
@@ -134,7 +134,7 @@ def _graph(
 
 
 def _sites(graph: Graph, node: Node, sample: int | None, rng: random.Random) -> list[Site]:
-    allows = node.behaviour.allows or (lambda site: True)
+    allows = node.traits.allows or (lambda site: True)
     sites = [graph.site(node, p) for p in every_placement(node.signature, graph.mesh)]
     sites = [site for site in sites if any(site.placement.choice) and allows(site)]
     if sample is None or len(sites) <= sample:
@@ -166,7 +166,7 @@ def _on_one_device(graph: Graph, inputs: Sequence[Any]) -> dict[Value, Array]:
             if node.op.primitive:  # the op itself, not its rule's code
                 results: Sequence[Array] = site.bind(*operands)
             else:
-                results = run_locally(site, node.behaviour, operands)
+                results = run_locally(site, node.traits, operands)
             env.update(zip(node.op.results, results, strict=True))
         return [env[value] for value in order]
 
@@ -196,7 +196,7 @@ def _run(trial: _Trial, blocks: Sequence[Array]) -> list[Array]:
     node, site = trial
     parts = list(map(_share_out, blocks, site.placement.operands))
     try:
-        local = jax.make_jaxpr(functools.partial(run_locally, site, node.behaviour))(parts)
+        local = jax.make_jaxpr(functools.partial(run_locally, site, node.traits))(parts)
     except (AutoparError, TypeError, ValueError) as error:
         raise trial.fault(f"it fails on one device's blocks: {error}") from error
     stated = sum(sent.bytes for sent in exchanged(node, site))

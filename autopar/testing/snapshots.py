@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from autopar.errors import AutoparError
-from autopar.plan import Plan, checked
+from autopar.plan.plan import Plan, checked
 from autopar.report.outline import changes, outline
 
 _FORMAT, _VERSION = "autopar plan snapshot", 1
@@ -24,7 +24,7 @@ def assert_snapshot(plan: Plan, path: str | os.PathLike[str]) -> None:
     __tracebackhide__ = True
     if not isinstance(path, str | os.PathLike):
         raise AutoparError(f"assert_snapshot takes the path of a text file, not {path!r}.")
-    file, current = Path(path), _normal(outline(checked(plan)._subject))
+    file, current = Path(path), _normal(outline(checked(plan)._view))
     version, stored = _read(file)
     if version == _VERSION and stored == current:
         return

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError
-from autopar.planning.hardware import Hardware
 from autopar.training.files import as_folder
 
 DTYPES = ("bfloat16", "float32")

@@ -8,8 +8,9 @@ import jax
 import pytest
 
 import autopar as ap
-from autopar import calibration, progress
+from autopar import progress
 from autopar.cli import demo
+from autopar.cost import calibration
 from autopar.models import qwen2_vl as qwen
 
 DOCS = Path(__file__).parents[2] / "docs"

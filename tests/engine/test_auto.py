@@ -12,11 +12,11 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.planning.folding import fold
-from autopar.planning.forecast import totals
-from autopar.planning.hardware import Machine
-from autopar.planning.roles import any_roles
-from autopar.planning.schedule import Schedule
+from autopar.cost.forecast import totals
+from autopar.cost.hardware import Machine
+from autopar.schedule.ir import Schedule
+from autopar.search.folding import fold
+from autopar.search.roles import any_roles
 from autopar.spmd.placement import every_placement
 from autopar.testing.compare import difference
 from benchmarks.decoder import ADAM, RECIPES, Decoder, train_step, with_adam

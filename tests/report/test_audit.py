@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.cli.main import main
+from autopar.compiled.inserted import inserted
 from autopar.layouts.mesh import MeshShape
-from autopar.report.inserted import inserted
 from tests.report.programs import line_of
 from tests.support import floats, make_mesh
 

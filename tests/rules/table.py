@@ -16,9 +16,9 @@ from jax.sharding import AbstractMesh
 
 from autopar import RULES, ops
 from autopar.layouts.mesh import MeshShape
+from autopar.passes.simplify import simplify
 from autopar.program.trace import trace
 from autopar.rules import FAMILIES
-from autopar.spmd.simplify import simplify
 from tests.support import floats, ints
 
 N = 24

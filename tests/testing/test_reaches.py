@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.planning.paths import Trail
+from autopar.explain.paths import AxisTrace
 from tests.report.programs import line_of, plan_of
 
 ATTENTION = "flash_attn_unpadded"
@@ -60,7 +60,7 @@ def clauses(plan, axis="data", op=ATTENTION):
         return axis in had.split_axes and axis not in has.split_axes
 
     return (
-        Trail(schedule, axis).splits_work(end),
+        AxisTrace(schedule, axis).splits_work(end),
         any(arrives(node.op.results[0]) for node in expands),
         not any(map(gathers, expands)),
     )

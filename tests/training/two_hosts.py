@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar import training
-from autopar.calling import hosts
+from autopar.api import hosts
 
 X = np.arange(8 * 16, dtype=np.float32).reshape(8, 16) / 100
 W = np.linspace(-1, 1, 16 * 8, dtype=np.float32).reshape(16, 8)

@@ -1,0 +1,1 @@
+"""What users call: `parallelize`, its arguments and pins, meshes and custom ops."""

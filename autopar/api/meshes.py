@@ -1,0 +1,143 @@
+"""Which mesh shape suits a function: plans it on each, and ranks the forecasts."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jax.sharding import AbstractMesh, AxisType
+
+from autopar.api.function import Parallelized, hardware_of, has_pins
+from autopar.api.parallel import parallelize
+from autopar.errors import AutoparError
+from autopar.layouts.mesh import MeshShape
+from autopar.plan.plan import Plan
+from autopar.search.strategies import DoesNotFit
+from autopar.sizes import format_bytes, format_seconds
+
+MOST_DEVICES = 2**20
+_MOST_SHAPES = 1000
+
+
+@dataclass(frozen=True, repr=False)
+class Suggestion:
+    """A mesh shape with its plan, or with the reason why it has none."""
+
+    shape: dict[str, int]
+    plan: Plan | None
+    reason: str = ""
+
+    @property
+    def mesh(self) -> AbstractMesh:
+        return abstract_mesh(self.shape)
+
+    def __repr__(self) -> str:
+        if self.plan is None:
+            return f"{MeshShape(self.shape)}: {self.reason.splitlines()[0]}"
+        seconds, peak = format_seconds(self.plan.step_seconds), format_bytes(self.plan.peak_bytes)
+        return f"{MeshShape(self.shape)}: a forecast of {seconds} a step, in {peak}"
+
+
+class Job(NamedTuple):
+    step: Parallelized
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def abstract_mesh(sizes: Mapping[str, int]) -> AbstractMesh:
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
+
+
+def suggest_mesh(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    devices: int,
+    *,
+    axes: Sequence[str] = ("data", "model"),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Suggestion]:
+    """Every way to arrange so many devices on these axes, quickest forecast first.
+
+    Shapes without a plan come last, each with its reason. A shape is left out if it is another with
+    its axes swapped, and neither a pin nor the hardware's links tell the two apart.
+
+    Args:
+        args: the function's positional arguments, as arrays or ShapeDtypeStructs.
+        kwargs: and its keyword arguments.
+        options: for `parallelize`, such as `hardware`, `memory_limit` and `donate_argnums`.
+    """
+    if not isinstance(args, tuple | list):
+        raise AutoparError(f"args must be a tuple of arguments, not a {type(args).__name__}.")
+    if taken := {"mesh", "plan"} & options.keys():
+        raise AutoparError(f"suggest_mesh chooses the {taken.pop()}, so it takes none.")
+    return rank_meshes(
+        lambda mesh: Job(parallelize(fn, mesh, **options), args, kwargs or {}), devices, axes
+    )
+
+
+def rank_meshes(
+    job_on: Callable[[AbstractMesh], Job], devices: int, axes: Sequence[str]
+) -> list[Suggestion]:
+    shapes = _shapes(devices, (axes,) if isinstance(axes, str) else tuple(axes))
+    found: dict[tuple[int, ...], Suggestion] = {}
+    mistakes, pinned = [], None
+    for number, shape in enumerate(shapes, 1):
+        try:
+            step, args, kwargs = job_on(abstract_mesh(shape))
+            if pinned is None:
+                pinned = has_pins(step, args, kwargs)
+            key = tuple(shape.values())
+            if not pinned:
+                key = _up_to_mirrors(key, hardware_of(step).island_size)
+            if key in found:
+                continue
+            logging.getLogger("autopar").info(
+                "Mesh %d of %d: %s", number, len(shapes), MeshShape(shape)
+            )
+            found[key] = Suggestion(shape, step.plan(*args, **kwargs))
+        except DoesNotFit as error:
+            found[key] = Suggestion(shape, None, str(error))
+        except AutoparError as error:  # such as a pin that does not divide on this shape
+            found[tuple(shape.values())] = Suggestion(shape, None, str(error))
+            mistakes.append(error)
+    if len(mistakes) == len(found):
+        raise mistakes[0]
+    return sorted(found.values(), key=lambda s: s.plan.step_seconds if s.plan else math.inf)
+
+
+def _up_to_mirrors(sizes: tuple[int, ...], island_size: int) -> tuple[int, ...]:
+    """The order of the axes matters only in that the last ones lie on the fast links."""
+    splitting = tuple(size for size in sizes if size > 1)
+    all_alike = island_size == 1 or math.prod(sizes) <= island_size
+    return tuple(sorted(splitting)) if all_alike else splitting
+
+
+def _shapes(devices: int, axes: tuple[str, ...]) -> list[dict[str, int]]:
+    if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
+        raise AutoparError(f"devices must be a count, such as 256, not {devices!r}.")
+    if devices > MOST_DEVICES:
+        raise AutoparError(f"{devices} devices are too many. The most is {MOST_DEVICES}.")
+    if not axes or len(set(axes)) < len(axes) or not all(isinstance(a, str) and a for a in axes):
+        raise AutoparError(f"axes must be different names, such as ('data', 'model'), not {axes}.")
+    shapes = []
+    for sizes in _factorings(devices, len(axes)):
+        shapes.append(dict(zip(axes, sizes, strict=True)))
+        if len(shapes) > _MOST_SHAPES:
+            raise AutoparError(
+                f"{devices} devices on {len(axes)} axes make over {_MOST_SHAPES} shapes. "
+                "Use fewer axes."
+            )
+    return shapes
+
+
+def _factorings(count: int, parts: int) -> Iterator[tuple[int, ...]]:
+    if parts == 1:
+        yield (count,)
+        return
+    small = [size for size in range(1, math.isqrt(count) + 1) if count % size == 0]
+    for first in sorted({*small, *(count // size for size in small)}, reverse=True):
+        yield from ((first, *rest) for rest in _factorings(count // first, parts - 1))

@@ -1,0 +1,138 @@
+"""Everything that `parallelize` was told, and the way from there to a Plan."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopar.api.arguments import Call, Parameters, Selection, match_donated
+from autopar.api.pins import argument_specs, pin_ops, read_pins, shardings_of, spread
+from autopar.cost.hardware import Machine
+from autopar.cost.memory import memory_usage
+from autopar.errors import AutoparWarning
+from autopar.layouts.layout import Layout
+from autopar.layouts.mesh import AnyMesh, MeshShape
+from autopar.layouts.specs import Pin
+from autopar.passes.simplify import simplify
+from autopar.plan import saving
+from autopar.plan.plan import Plan, Settings
+from autopar.program.trace import Traced, trace
+from autopar.progress import planning_progress
+from autopar.search import strategies
+from autopar.spmd.graph import Boundary, Graph
+from autopar.spmd.rule import RuleTable
+
+_HERE = Path(__file__).parent
+
+
+class Prepared(NamedTuple):
+    """A call as a graph with its pins, and the user's spec or None for each argument and result."""
+
+    graph: Graph
+    traced: Traced
+    in_specs: list[Any]
+    out_specs: list[Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    fn: Callable[..., Any]
+    parameters: Parameters
+    mesh: AnyMesh
+    in_specs: Any
+    kwarg_specs: Mapping[str, Any]
+    out_specs: Any
+    settings: Settings
+    rules: RuleTable
+    saved: saving.SavedPlan | None
+    donate: Selection
+
+    def specs_of(self, call: Call) -> list[Any]:
+        return argument_specs(call, self.in_specs, self.kwarg_specs, self.parameters)
+
+    def prepare(self, call: Call, arrived: Mapping[int, Layout]) -> Prepared:
+        """`arrived` has the layouts of the unpinned arguments that pin themselves."""
+        shape, specs, settings = MeshShape.of(self.mesh), self.specs_of(call), self.settings
+        pins = read_pins(specs, call.types, [f"the spec for {name}" for name in call.names], shape)
+        pins |= {
+            i: Pin(a.dims, f"the sharding that {call.names[i]} has") for i, a in arrived.items()
+        }
+        traced = self._trace(call, pins)
+        program = traced.program
+        for value, name in zip(program.inputs, call.names, strict=False):
+            value.name = name
+        results = jax.tree.leaves_with_path(traced.results)
+        out_specs = spread(self.out_specs, traced.results, "out_specs", "result")
+        names = [f"the spec for result{jax.tree_util.keystr(path)}" for path, _ in results]
+        boundary = Boundary(
+            pins,
+            read_pins(out_specs, [result for _, result in results], names, shape),
+            match_donated(call.donated(self.donate), call.types, traced.results),
+        )
+        pin_ops(program, settings.op_specs, shape)
+        closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
+        on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
+        simplify(program, self.rules, shape, on_host)
+        return Prepared(Graph(program, boundary, self.rules, shape), traced, specs, out_specs)
+
+    def plan(self, call: Call, arrived: Mapping[int, Layout]) -> tuple[Plan, Traced]:
+        graph, traced, specs, out_specs = self.prepare(call, arrived)
+        settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
+        if self.saved:
+            schedule = saving.restore(self.saved, graph)
+            usage = memory_usage(schedule)
+            strategies.check_fits(usage, settings.memory_limit, settings.strategy)
+        else:
+            with planning_progress() as progress:
+                schedule, usage = strategies.choose(
+                    settings.strategy, graph, machine, settings.memory_limit, progress
+                )
+        args, kwargs = call.tree.unflatten(shardings_of(specs, schedule.root.inputs, self.mesh))
+        out_tree = jax.tree.structure(traced.results)
+        outs = jax.tree.unflatten(
+            out_tree, shardings_of(out_specs, schedule.root.outputs, self.mesh)
+        )
+        plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs)
+        _warn_of_fallbacks(plan)
+        return plan, traced
+
+    def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = call.static.merge(*call.tree.unflatten(leaves))
+            return self.fn(*args, **kwargs)
+
+        def typed(index: int, plain: jax.ShapeDtypeStruct) -> Any:
+            spec = pins[index].layout.spec if index in pins else PartitionSpec()
+            return plain.update(sharding=NamedSharding(self.mesh.abstract_mesh, spec))
+
+        return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
+
+
+def _warn_of_fallbacks(plan: Plan) -> None:
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers_level = 1 + len(list(takewhile(lambda file: file.parent == _HERE, files)))
+    for fallback, count in Counter(map(str, plan.fallbacks)).items():
+        warnings.warn(
+            f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its operands "
+            "are gathered and every device runs all of it. Give it one with ap.custom_op.",
+            AutoparWarning,
+            stacklevel=callers_level,
+        )
+
+
+def _is_host_index(x: Any) -> bool:
+    """Closed-over integers are often an arange, which rules can put to use."""
+    if isinstance(x, jax.core.Tracer) or getattr(x.dtype, "kind", "") not in ("b", "i", "u"):
+        return False
+    return bool(x.size <= 2**20 and (not isinstance(x, jax.Array) or x.is_fully_addressable))

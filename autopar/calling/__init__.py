@@ -1,1 +1,0 @@
-"""The call as the user makes it: its arguments, the specs that go with them, and the hosts."""

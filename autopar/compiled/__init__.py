@@ -1,0 +1,1 @@
+"""Reads what XLA makes of a program."""

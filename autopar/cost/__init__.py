@@ -1,0 +1,1 @@
+"""What a schedule costs on some hardware, in time and in memory."""

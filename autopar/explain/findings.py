@@ -1,0 +1,165 @@
+"""What a plan tells its reader: collectives, lost splits, and ops without a rule."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autopar.cost.forecast import sent_by
+from autopar.cost.hardware import Machine
+from autopar.explain import diagnosis
+from autopar.explain.diagnosis import CauseKind
+from autopar.explain.paths import AxisTrace
+from autopar.layouts.mesh import Axes
+from autopar.program.ir import Op
+from autopar.program.source import short
+from autopar.schedule.ir import Move, Run, Schedule
+
+_SUMS = ("all-reduce", "reduce-scatter")
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`bytes` and `seconds` are for one device and a whole step, over all `times` that it runs."""
+
+    kind: str
+    axes: Axes
+    bytes: int
+    source: str
+    reason: str
+    op: str
+    scope: str
+    value: str
+    times: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A value stops being split over `axis`. `op`, `scope` and `source` are the culprit's.
+
+    `bytes` is all that the gather sends, also when it loses other axes along with this one.
+    """
+
+    axis: str
+    op: str
+    scope: str
+    source: str
+    cause: CauseKind
+    reason: str
+    value: str
+    bytes: int
+
+    @property
+    def advice(self) -> str:
+        return diagnosis.ADVICE[self.cause]
+
+    def __str__(self) -> str:
+        return f"{self.value} loses {self.axis!r} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An op that has no rule, so that every device runs all of it."""
+
+    op: str
+    scope: str
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.op} at {short(self.source)}" if self.source else self.op
+
+
+def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
+    found, traces = [], _traces(schedule)
+    for instruction, times in schedule.walk():
+        if not (sent := sent_by(instruction, schedule)):
+            continue
+        op, reason, value = _account(schedule, traces, instruction)
+        for (kind, axes), group in itertools.groupby(sent, key=lambda t: (t.kind, t.axes)):
+            rounds = list(group)
+            found.append(
+                Collective(
+                    kind=kind,
+                    axes=axes,
+                    bytes=round(times * sum(transfer.bytes for transfer in rounds)),
+                    source=op.origin.source,
+                    reason=reason,
+                    op=op.name,
+                    scope=diagnosis.scope_of(op),
+                    value=value,
+                    times=times * len(rounds),
+                    seconds=times * sum(map(machine.seconds, rounds)),
+                )
+            )
+    return found
+
+
+def losses(schedule: Schedule) -> list[Loss]:
+    found, traces = [], _traces(schedule)
+    for move, times in schedule.walk():
+        if not isinstance(move, Move):
+            continue
+        for axis in diagnosis.lost_axes(schedule, move):
+            cause = traces[axis].why_left(move)
+            op = cause.node.op if cause.node.op.origin.source else _op_of(schedule, move)
+            found.append(
+                Loss(
+                    axis=axis,
+                    op=op.name,
+                    scope=diagnosis.scope_of(op),
+                    source=op.origin.source,
+                    cause=cause.kind,
+                    reason=cause.text,
+                    value=_moved(schedule, move),
+                    bytes=round(times * sum(sent.bytes for sent in sent_by(move, schedule))),
+                )
+            )
+    return found
+
+
+def fallbacks(schedule: Schedule) -> list[Fallback]:
+    ops = (node.op for node in schedule.graph.nodes if node.is_fallback)
+    return [Fallback(op.name, diagnosis.scope_of(op), op.origin.source) for op in ops]
+
+
+def _traces(schedule: Schedule) -> dict[str, AxisTrace]:
+    return {axis: AxisTrace(schedule, axis) for axis in schedule.mesh.axes}
+
+
+def _account(
+    schedule: Schedule, traces: Mapping[str, AxisTrace], instruction: Move | Run
+) -> tuple[Op, str, str]:
+    """The op that answers for what an instruction sends, the reason, and the value."""
+    if isinstance(instruction, Move):
+        reason = _reason(schedule, traces, instruction)
+        return _op_of(schedule, instruction), reason, _moved(schedule, instruction)
+    assert instruction.node is not None
+    reason = f"{diagnosis.describe(instruction.node)} exchanges data by its rule"
+    return instruction.op, reason, ", ".join(f"{b.value} {b.layout}" for b in instruction.outputs)
+
+
+def _reason(schedule: Schedule, traces: Mapping[str, AxisTrace], move: Move) -> str:
+    step = move.step
+    if step.kind in _SUMS:
+        maker = diagnosis.describe(schedule.graph.made_by[move.inputs[0].value].node)
+        return f"completes the partial {step.before.partial[step.axes[0]]} from {maker}"
+    # A permute also runs over axes that stay on their dimensions.
+    split = [axis for axis in step.axes if axis in step.before.split_axes]
+    axis = min(split, key=lambda axis: step.before.dim_of(axis) == step.after.dim_of(axis))
+    return traces[axis].why_left(move).text
+
+
+def _op_of(schedule: Schedule, move: Move) -> Op:
+    """A sum belongs to the op that left it owing, and any other move to the op that wants it."""
+    maker, user = schedule.graph.made_by[move.inputs[0].value].node.op, move.wanted_by.node.op
+    first, second = (maker, user) if move.step.kind in _SUMS else (user, maker)
+    return first if first.origin.source or not second.origin.source else second
+
+
+def _moved(schedule: Schedule, move: Move) -> str:
+    value = move.inputs[0].value
+    text = f"{value} {move.step.before} -> {move.step.after}"
+    name = diagnosis.argument_behind(schedule.graph, value)
+    return f"{text} {'of' if value.name else 'from'} {name}" if name else text

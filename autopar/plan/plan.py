@@ -1,0 +1,226 @@
+"""A Plan: how one call of a function runs on a mesh, and what that should cost."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from autopar.cost.forecast import Totals, totals
+from autopar.cost.hardware import Hardware, Machine
+from autopar.cost.memory import Usage
+from autopar.errors import AutoparError
+from autopar.explain import findings
+from autopar.explain.findings import Collective, Fallback, Loss
+from autopar.layouts.mesh import AnyMesh
+from autopar.plan import saving
+from autopar.report import detail, outline, page, screen
+from autopar.report.digest import PlanView
+from autopar.schedule.ir import Run, Schedule
+from autopar.sizes import format_bytes, format_seconds
+
+
+class Settings(NamedTuple):
+    strategy: str
+    memory_limit: float
+    hardware: Hardware
+    op_specs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """Made by `step.plan(...)`. Every figure is a forecast, for one device and one step."""
+
+    mesh: AnyMesh
+    _settings: Settings
+    _schedule: Schedule
+    _usage: Usage
+    _machine: Machine
+    in_shardings: tuple[Any, ...]
+    kwarg_shardings: dict[str, Any]
+    out_shardings: Any
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._settings.hardware
+
+    @property
+    def wire_bytes(self) -> int:
+        return round(self._totals.wire_bytes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self._usage.peak
+
+    @property
+    def step_seconds(self) -> float:
+        """Compute plus communication, with nothing overlapped."""
+        return self._totals.seconds
+
+    @property
+    def overlapped_seconds(self) -> float:
+        """The step time if communication and compute overlapped entirely."""
+        return max(self._totals.compute_seconds, self._totals.communication_seconds)
+
+    @property
+    def mfu(self) -> float:
+        """The share of the mesh's peak FLOP/s that the function's own arithmetic uses."""
+        capacity = self.step_seconds * self.hardware.flops * self._schedule.mesh.devices
+        return self._totals.model_flops / capacity if capacity else 0.0
+
+    @property
+    def memory_by_kind(self) -> dict[str, int]:
+        """What `peak_bytes` is made of."""
+        return self._usage.by_kind()
+
+    @property
+    def bytes_by_axis(self) -> dict[str, int]:
+        """A collective over several axes is listed under `a+b`."""
+        sent: Counter[str] = Counter()
+        for collective in self.collectives:
+            sent["+".join(self._schedule.mesh.ordered(collective.axes))] += collective.bytes
+        return dict(sent.most_common())
+
+    @functools.cached_property
+    def collectives(self) -> tuple[Collective, ...]:
+        return tuple(findings.collectives(self._schedule, self._machine))
+
+    @functools.cached_property
+    def losses(self) -> tuple[Loss, ...]:
+        return tuple(findings.losses(self._schedule))
+
+    @functools.cached_property
+    def fallbacks(self) -> tuple[Fallback, ...]:
+        return tuple(findings.fallbacks(self._schedule))
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """For each op that has a choice of kernels, the one that this hardware gets."""
+        schedule = self._schedule
+        runs = (run for run, _ in schedule.walk() if isinstance(run, Run))
+        return {
+            run.op.path: kernel(
+                schedule.graph.site(node, schedule.placements[node.index]), self.hardware.platform
+            )
+            for run in runs
+            if (node := run.node) and (kernel := run.traits.kernel)
+        }
+
+    def summary(self) -> dict[str, Any]:
+        """The forecast figures, ready for `json.dumps`. Sizes are bytes, and times seconds."""
+        limit = self._settings.memory_limit
+        return {
+            "version": 1,
+            "mesh": dict(self._schedule.mesh),
+            "strategy": self._settings.strategy,
+            "hardware": self.hardware.name,
+            "step_seconds": self.step_seconds,
+            "overlapped_seconds": self.overlapped_seconds,
+            "compute_seconds": self._totals.compute_seconds,
+            "communication_seconds": self._totals.communication_seconds,
+            "mfu": self.mfu,
+            "peak_bytes": self.peak_bytes,
+            "memory_limit": int(limit) if 0 < limit < float("inf") else None,
+            "memory_by_kind": self.memory_by_kind,
+            "wire_bytes": self.wire_bytes,
+            "bytes_by_axis": self.bytes_by_axis,
+            "kernels": self.kernels,
+            "losses": len(self.losses),
+            "fallbacks": len(self.fallbacks),
+        }
+
+    def explain(
+        self,
+        *,
+        scope: str | None = None,
+        why: str | None = None,
+        axis: str | None = None,
+        to: str | None = None,
+    ) -> str:
+        """The plan on one screen, or the answer to one question. Patterns are globs.
+
+        Args:
+            scope: every op's layouts under this name scope; "*" is the whole program.
+            why: why an argument (`params/layers/0/w`) or an op's result (`attn/dot_general`) has
+                its layout.
+            axis: every place where this mesh axis is lost.
+            to: with `axis`, its path from the arguments to these ops.
+        """
+        asked = {"scope": scope, "why": why, "axis": axis, "to": to}
+        for name, value in asked.items():
+            if not isinstance(value, str | None):
+                raise AutoparError(f"explain takes text for {name}, not {value!r}.")
+        match scope, why, axis, to:
+            case None, None, None, None:
+                return screen.screen(self._view)
+            case str(scope), None, None, None:
+                return detail.scope(self._view, scope)
+            case None, str(why), None, None:
+                return detail.why(self._view, why)
+            case None, None, str(axis), None:
+                return detail.axis_losses(self._view, axis)
+            case None, None, str(axis), str(to):
+                return detail.axis_path(self._view, axis, to)
+        raise AutoparError("explain answers one question: scope=, why=, axis=, or axis= with to=.")
+
+    def diff(self, other: Plan) -> str:
+        """What changes from this plan to the other: the forecasts, layouts and collectives."""
+        return outline.diff(self._view, checked(other)._view)
+
+    def html(self) -> str:
+        """The report as one page that needs no other file and no network."""
+        return page.page(self._view)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._view)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Plan on {self._schedule.mesh}, forecast: {format_seconds(self.step_seconds)}, "
+            f"{format_bytes(self.peak_bytes)} held, {format_bytes(self.wire_bytes)} sent>"
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes versioned JSON, for `ap.load_plan`."""
+        self._saved.save(path)
+
+    @functools.cached_property
+    def _view(self) -> PlanView:
+        paths = (path for path, _ in jax.tree.leaves_with_path(self.out_shardings))
+        return PlanView(
+            mesh=self.mesh,
+            schedule=self._schedule,
+            machine=self._machine,
+            usage=self._usage,
+            figures=self.summary(),
+            result_names=[f"result{jax.tree_util.keystr(path)}" for path in paths],
+            collectives=self.collectives,
+            losses=self.losses,
+            fallbacks=self.fallbacks,
+        )
+
+    @functools.cached_property
+    def _totals(self) -> Totals:
+        return totals(self._schedule, self._machine)
+
+    @functools.cached_property
+    def _saved(self) -> saving.SavedPlan:
+        figures = ("wire_bytes", "peak_bytes", "step_seconds")
+        about = {
+            "strategy": self._settings.strategy,
+            "hardware": self.hardware.to_json(),
+            "op_specs": saving.encode_specs(self._settings.op_specs),
+            "forecast": {name: getattr(self, name) for name in figures},
+        }
+        return saving.record(self._schedule, about)
+
+
+def checked(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
+        raise AutoparError(f"Expected a Plan, from step.plan(...), but got {type(plan).__name__}.")
+    return plan

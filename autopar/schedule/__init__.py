@@ -1,0 +1,1 @@
+"""The per-device program: its instructions, its passes and its verifier."""

@@ -1,0 +1,142 @@
+"""Which of a block's buffers XLA will really store, and in what order it will make them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from autopar.cost.objectives import local_bytes
+from autopar.layouts.mesh import MeshShape
+from autopar.schedule.ir import HOLD, Block, Buffer, Move, Run
+
+Instruction = Move | Run
+
+_SMALL_EXTRAS = 1.1  # an op that also reads a scale or a row of sums still reads "one" array
+
+
+class Kernel(NamedTuple):
+    """An instruction that writes memory, and the stored buffers that it reads."""
+
+    instruction: Instruction
+    reads: tuple[Buffer, ...]
+
+
+def fuses(instruction: Instruction) -> bool:
+    if isinstance(instruction, Move):
+        return instruction.step.kind in ("slice", "mask")
+    return instruction.traits.fuses
+
+
+def is_backward(instruction: Instruction) -> bool:
+    return isinstance(instruction, Run) and instruction.op.origin.backward
+
+
+def is_heavy(instruction: Instruction) -> bool:
+    node = instruction.node if isinstance(instruction, Run) else None
+    return node is not None and node.signature.flops > 0
+
+
+class Fusion:
+    def __init__(self, block: Block, mesh: MeshShape) -> None:
+        self.mesh, self._outputs = mesh, set(block.outputs)
+        self.readers: dict[Buffer, list[Instruction]] = {}
+        for instruction in block.body:
+            for buffer in dict.fromkeys(instruction.inputs):
+                self.readers.setdefault(buffer, []).append(instruction)
+        # The stored buffers that each buffer is, or is computed from wherever it is read.
+        self.backing: dict[Buffer, tuple[Buffer, ...]] = dict.fromkeys(block.inputs, ())
+        self.kernels: list[Kernel] = []
+        turn = next((i for i, x in enumerate(block.body) if is_backward(x)), len(block.body))
+        for instruction in block.body[:turn]:
+            self._add(instruction)
+        self._remake_for(block.body[turn:])
+        for instruction in block.body[turn:]:
+            self._add(instruction)
+
+    def size(self, buffer: Buffer) -> int:
+        return local_bytes(buffer.value, buffer.layout, self.mesh)
+
+    def stored(self, buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(b for buffer in buffers for b in self.backing.get(buffer, ())))
+
+    def _add(self, instruction: Instruction) -> None:
+        reads, outputs = self.stored(instruction.inputs), instruction.outputs
+        if isinstance(instruction, Run) and instruction.traits.aliases:
+            for source, alias in zip(instruction.inputs, outputs, strict=True):
+                self.backing[alias] = self.backing[source]
+        elif fuses(instruction) and all(self._is_inlined(buffer, reads) for buffer in outputs):
+            self.backing.update(dict.fromkeys(outputs, reads))
+        else:
+            self.backing.update((buffer, (buffer,)) for buffer in outputs)
+            self.kernels.append(Kernel(instruction, reads))
+
+    def _is_inlined(self, buffer: Buffer, reads: Collection[Buffer]) -> bool:
+        readers = self.readers.get(buffer, [])
+        if buffer in self._outputs or not all(map(fuses, readers)):
+            return False
+        read, size = sum(map(self.size, reads)), self.size(buffer)
+        if len(set(map(is_backward, readers))) > 1:  # a residual, unless it is mostly a broadcast
+            return 2 * read <= size
+        return len(readers) < 2 or read <= size
+
+    def _remake_for(self, backward: Sequence[Instruction]) -> None:
+        """A backward matmul needs its operand turned, and XLA repeats a cheap op while turning it,
+        if what that op reads is kept till then anyway."""
+        kept = set(self.stored(buffer for instruction in backward for buffer in instruction.inputs))
+        in_backward = set(map(id, backward))
+        for instruction, reads in self.kernels:
+            if not (fuses(instruction) and reads and len(instruction.outputs) == 1):
+                continue
+            (buffer,), largest = instruction.outputs, max(reads, key=self.size)
+            cheap = sum(map(self.size, reads)) <= _SMALL_EXTRAS * self.size(buffer)
+            late = (r for r in self._real_readers(buffer) if id(r) in in_backward)
+            if (
+                cheap
+                and largest in kept
+                and buffer not in self._outputs
+                and all(map(is_heavy, late))
+            ):
+                self.backing[buffer] = self.stored(reads)
+                kept.discard(buffer)
+
+    def _real_readers(self, buffer: Buffer) -> Iterator[Instruction]:
+        for reader in self.readers.get(buffer, ()):
+            if isinstance(reader, Run) and reader.op.name == HOLD:
+                yield from self._real_readers(reader.outputs[0])
+            else:
+                yield reader
+
+    def in_order(self, free: Collection[Buffer]) -> list[Kernel]:
+        """Program order, but what frees as much as it makes runs as soon as it can.
+
+        That updates each weight, and frees its gradient, during the backward pass. Buffers in
+        `free` take no room.
+        """
+        users: dict[Buffer, set[int]] = {}
+        for index, kernel in enumerate(self.kernels):
+            for buffer in kernel.reads:
+                users.setdefault(buffer, set()).add(index)
+        missing = [len(kernel.reads) for kernel in self.kernels]
+
+        def is_eager(index: int) -> bool:
+            instruction, reads = self.kernels[index]
+            made = sum(self.size(b) for b in instruction.outputs if b not in free)
+            freed = sum(self.size(b) for b in reads if len(users[b]) == 1 and b not in free)
+            return bool(reads) and not missing[index] and made <= freed
+
+        order: dict[int, Kernel] = {}
+        for first in range(len(self.kernels)):
+            pending = [first]
+            while pending:
+                index = pending.pop()
+                if index in order or not (index == first or is_eager(index)):
+                    continue
+                order[index] = kernel = self.kernels[index]
+                for buffer in kernel.reads:
+                    users[buffer].discard(index)
+                    pending += users[buffer] if len(users[buffer]) == 1 else ()
+                for buffer in kernel.instruction.outputs:
+                    for user in sorted(users.get(buffer, ()), reverse=True):
+                        missing[user] -= 1
+                        pending.append(user)
+        return list(order.values())

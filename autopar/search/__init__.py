@@ -1,0 +1,1 @@
+"""Chooses a Placement for every op."""
