@@ -20,7 +20,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from rich.console import Console
 from rich.progress import Progress
 
@@ -28,13 +28,15 @@ from autopar.api.meshes import abstract_mesh
 from autopar.api.parallel import parallelize
 from autopar.cli.check import check_axis
 from autopar.cli.common import devices_at_hand, positive, print_json
-from autopar.cli.targets import abstract_state, recipe, train_step
+from autopar.cli.targets import hand_specs
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.models import qwen2_vl as qwen
 from autopar.plan.plan import Plan
 from autopar.rules import RULES
 from autopar.sizes import format_bytes
+from autopar.training.placement import step_options
+from autopar.training.step import Recipe, Tree
 
 _SHAPES = {8: (2, 4), 4: (2, 2), 2: (2, 1), 1: (1, 1)}  # the tiny model has 4 heads
 _AXES = ("data", "model")
@@ -64,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
 
     mesh, config = _mesh(devices_at_hand(args.devices)), qwen.preset("tiny")
     rules, batch = RULES.without(*args.without_rule), _batch(config, args.image)
-    step, state = train_step(config, learning_rate=1e-3), _random_state(config)
+    recipe = Recipe.without_files(config, warmup=0, dtype="float32", remat=False)
+    step, state = recipe.step, _random_state(recipe)
     say(
         f"A tiny Qwen2-VL with random weights learns to caption {_ROWS} pictures, on the mesh "
         f"{MeshShape.of(mesh)} of {mesh.devices.flat[0].device_kind} devices."
@@ -72,10 +75,12 @@ def run(args: argparse.Namespace) -> int:
 
     def on(mesh: AnyMesh) -> dict[str, Any]:
         # An accelerator is so quick that the best plan for so tiny a model is not to split it.
-        shared: dict[str, Any] = {"hardware": "cpu", "rules": rules, "donate_argnums": 0}
-        by_hand = parallelize(step, mesh, recipe(config, mesh), strategy="propagate", **shared)
-        automatic = parallelize(step, mesh, (None, PartitionSpec("data")), **shared)
-        return {_BY_HAND: by_hand, _AUTOMATIC: automatic}
+        automatic: dict[str, Any] = step_options(mesh) | {"hardware": "cpu", "rules": rules}
+        by_hand = automatic | {"in_specs": hand_specs(config, mesh), "strategy": "propagate"}
+        return {
+            _BY_HAND: parallelize(step, mesh, **by_hand),
+            _AUTOMATIC: parallelize(step, mesh, **automatic),
+        }
 
     steps = shown = on(mesh)
     if len(MeshShape.of(mesh).axes) < len(_AXES):
@@ -131,16 +136,16 @@ def _batch(config: qwen.Config, files: Sequence[str] | None) -> dict[str, Any]:
     return qwen.collate(config, examples)
 
 
-def _random_state(config: qwen.Config) -> tuple[Any, Any]:
+def _random_state(recipe: Recipe) -> Tree:
     """In NumPy, because compiling `qwen.init` would take longer than the training."""
     rng = np.random.default_rng(0)
 
     def draw(path: Any, leaf: jax.ShapeDtypeStruct) -> Any:
         return (path[-1].key == "scale") + 0.02 * rng.standard_normal(leaf.shape, np.float32)
 
-    params, moments = abstract_state(config)
-    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments)
-    return jax.tree.map_with_path(draw, params), zeros
+    shapes = recipe.state_shapes()
+    zeros: Tree = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return zeros | {"params": jax.tree.map_with_path(draw, shapes["params"])}
 
 
 def _collectives(plan: Plan) -> str:
@@ -171,8 +176,8 @@ def _train(steps: Mapping[str, Any], start: Any, batch: Any, count: int) -> dict
         for name, future in futures.items():
             step, state = future.result(), start
             for _ in range(count):
-                state, loss = step(state, batch)
-                losses[name].append(float(loss))
+                state, figures = step(state, batch)
+                losses[name].append(float(figures["loss"]))
                 progress.advance(training)
     return losses
 

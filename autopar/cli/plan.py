@@ -6,7 +6,7 @@ examples:
   autopar plan qwen2-vl-7b --mesh fsdp=8,model=4 --strategy propagate     # the hand recipe
   autopar plan my_script.py:build --mesh data=4,model=2 --html plan.html --save plan.json
 
-Qwen2-VL's step is AdamW on float32 weights, with bfloat16 compute, remat and donated state.
+Qwen2-VL's step is the one that `autopar finetune` runs by default, with the batch on `data`.
 
 A script's function returns (fn, args), where args are arrays or ShapeDtypeStructs. To pin or
 donate, give it a parameter `mesh`, and return (ap.parallelize(fn, mesh, ...), args).

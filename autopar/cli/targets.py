@@ -1,4 +1,4 @@
-"""What `plan`, `check` and `demo` work on: Qwen2-VL's train step, or a function in a script."""
+"""What `plan`, `check` and `demo` work on: the step of `finetune`, or a function in a script."""
 
 from __future__ import annotations
 
@@ -8,23 +8,25 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import optax
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from autopar.api.function import Parallelized, options_of
 from autopar.api.meshes import Job
 from autopar.api.parallel import parallelize
 from autopar.cli.common import MOST_FAKE_DEVICES, find_build, positive, run_build, use_fake_devices
+from autopar.cost.hardware import resolve_hardware
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.models import qwen2_vl as qwen
 from autopar.rules import RULES
 from autopar.spmd.rule import RuleTable
+from autopar.training.job import default_dtype
+from autopar.training.placement import padded_rows, step_options
+from autopar.training.step import Recipe
 
 _MODEL = "qwen2-vl-"
 _RECIPE_AXES = ("data", "fsdp", "model")
+_NO_MESH = "Say which mesh, as in --mesh data=4,model=2."
 
 Target = Callable[[AbstractMesh | None], Job]
 
@@ -55,7 +57,7 @@ def load_target(
 
     def job(fn: Any, mesh: AnyMesh | None, arguments: Any, own: Mapping[str, Any]) -> Job:
         if (mesh := mesh or own.get("mesh")) is None:
-            raise AutoparError("Say which mesh, as in --mesh data=4,model=2.")
+            raise AutoparError(_NO_MESH)
         options = {**defaults, **own, **overrides, "mesh": mesh}
         if isinstance(mesh, Mesh) and "hardware" not in {**own, **overrides}:
             options.pop("hardware", None)  # the script chose real devices
@@ -66,14 +68,20 @@ def load_target(
     name = args.target.lower().replace("_", "-")
     if name.startswith(_MODEL) and ".py" not in name:
         config = qwen.preset(name.removeprefix(_MODEL))
-        sizes = (args.batch or devices or 1, args.seq or 2048, args.patches or 1024)
-        step, state = train_step(config, remat=True, dtype=jnp.bfloat16), abstract_state(config)
-        arguments = (state, qwen.abstract_batch(config, *sizes))
-        by_recipe = {**defaults, **overrides}.get("strategy") == "propagate"
+        chosen = {**defaults, **overrides}
 
         def model_job(mesh: AbstractMesh | None) -> Job:
-            pins = recipe(config, mesh) if mesh and by_recipe else None
-            return job(step, mesh, arguments, {"in_specs": pins, "donate_argnums": 0})
+            if mesh is None:
+                raise AutoparError(_NO_MESH)
+            platform = resolve_hardware(chosen.get("hardware"), mesh).platform
+            training = Recipe.without_files(
+                config, batch=args.batch or devices or 1, dtype=default_dtype(platform)
+            )
+            rows, options = padded_rows(training.job, mesh), step_options(mesh)
+            batch = qwen.abstract_batch(config, rows, args.seq or 2048, args.patches or 1024)
+            if chosen.get("strategy") == "propagate":
+                options["in_specs"] = hand_specs(config, mesh)
+            return job(training.step, mesh, (training.state_shapes(), batch), options)
 
         return model_job
 
@@ -98,28 +106,7 @@ def load_target(
     return script_job
 
 
-def train_step(
-    config: qwen.Config, learning_rate: float = 1e-4, **loss_options: Any
-) -> Callable[[Any, Any], Any]:
-    """AdamW, from `(params, optimizer state), batch` to the new state and the loss."""
-    optimizer = optax.adamw(learning_rate)
-
-    def qwen2_vl_train_step(state: Any, batch: Any) -> Any:
-        params, moments = state
-        loss, grads = jax.value_and_grad(qwen.loss, 1)(config, params, batch, **loss_options)
-        with jax.named_scope("optimizer"):
-            updates, moments = optimizer.update(grads, moments, params)
-            return (optax.apply_updates(params, updates), moments), loss
-
-    return qwen2_vl_train_step
-
-
-def abstract_state(config: qwen.Config) -> tuple[Any, Any]:
-    params = jax.eval_shape(lambda: qwen.init(config, jax.random.key(0)))
-    return params, jax.eval_shape(optax.adamw(1e-4).init, params)
-
-
-def recipe(config: qwen.Config, mesh: AnyMesh) -> tuple[Any, Any]:
+def hand_specs(config: qwen.Config, mesh: AnyMesh) -> tuple[Any, Any]:
     """The in_specs that people write by hand: the batch split, and `param_specs`."""
     shape = MeshShape.of(mesh)
     if unknown := [axis for axis in shape if axis not in _RECIPE_AXES]:
@@ -129,4 +116,5 @@ def recipe(config: qwen.Config, mesh: AnyMesh) -> tuple[Any, Any]:
         )
     tensor, fsdp = (axis if axis in shape else None for axis in ("model", "fsdp"))
     rows = tuple(axis for axis in shape if axis != "model")
-    return (qwen.param_specs(config, tensor, fsdp), None), PartitionSpec(rows or None)
+    state = {"params": qwen.param_specs(config, tensor, fsdp), "optimizer": None, "step": None}
+    return state, PartitionSpec(rows or None)

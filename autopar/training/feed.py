@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
@@ -16,6 +14,7 @@ from autopar.extras import optional_import
 from autopar.models import qwen2_vl as qwen
 from autopar.training.buckets import choose_buckets
 from autopar.training.job import Job
+from autopar.training.placement import batch_spec, padded_rows
 from autopar.training.rows import from_own_rows, own_rows
 
 Batch = dict[str, Any]
@@ -42,9 +41,7 @@ class Feed:
         self._grain = optional_import("grain", "train")
         self._order = self._grain.MapDataset.range(len(data)).shuffle(job.seed).repeat()
         self.buckets = choose_buckets(needs, job.batch)
-        self.sharding = NamedSharding(mesh, P("data") if "data" in mesh.shape else P())
-        multiple = mesh.shape.get("data", 1) * job.merge
-        self.rows = math.ceil(job.batch / multiple) * multiple  # those past `batch` stay empty
+        self.sharding, self.rows = NamedSharding(mesh, batch_spec(mesh)), padded_rows(job, mesh)
         self._own = own_rows(self.sharding, self.rows)
 
     def records(self, position: int) -> list[int]:

@@ -60,7 +60,7 @@ class _Run:
 
         feed = self._feed()
         with together():
-            step = ParallelStep(self.recipe, feed.sharding, feed.rows, feed.buckets[-1])
+            step = ParallelStep(self.recipe, self.mesh, feed.buckets[-1])
         say(
             f"Mesh {dict(self.mesh.shape)} on {jax.process_count()} host(s); {self.recipe.dtype} "
             f"compute; learning rate {self.recipe.peak_rate:.2g}; {len(feed.buckets)} bucket(s); "

@@ -67,6 +67,10 @@ class Job:
             raise AutoparError("--freeze-vision with --from-scratch would leave the tower random.")
 
 
+def default_dtype(platform: str) -> str:
+    """bfloat16, except on a CPU, which only emulates it."""
+    return "float32" if platform == "cpu" else "bfloat16"
+
+
 def compute_type(name: str | None) -> DTypeLike:
-    """By default bfloat16, except on a CPU, which only emulates it."""
-    return jnp.dtype(name or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+    return jnp.dtype(name or default_dtype(jax.default_backend()))

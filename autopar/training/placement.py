@@ -1,42 +1,53 @@
 """Puts the step on the mesh: one plan for each bucket, and one layout of the state for them all."""
 
-import functools
+import math
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar.layouts.mesh import AnyMesh
 from autopar.models import qwen2_vl as qwen
 from autopar.training.hosts import together
+from autopar.training.job import Job
 from autopar.training.step import Recipe, Tree
+
+
+def batch_spec(mesh: AnyMesh) -> P:
+    return P("data") if "data" in mesh.shape else P()
+
+
+def padded_rows(job: Job, mesh: AnyMesh) -> int:
+    """How many rows a step has. Those past `job.batch` stay empty."""
+    multiple: int = mesh.shape.get("data", 1) * job.merge
+    return math.ceil(job.batch / multiple) * multiple
+
+
+def step_options(mesh: AnyMesh, state_specs: Any = None) -> dict[str, Any]:
+    """The pins and donation with which `Recipe.step` is parallelized, to be run or forecast."""
+    in_specs = (state_specs, batch_spec(mesh))
+    return {"in_specs": in_specs, "out_specs": (None, P()), "donate_argnums": 0}
 
 
 class ParallelStep:
     """The largest bucket needs the most memory, so its plan decides where the state lies."""
 
-    def __init__(
-        self, recipe: Recipe, batch_sharding: NamedSharding, rows: int, largest: qwen.Sizes
-    ) -> None:
-        config, job = recipe.config, recipe.job
-        self._recipe, self._rows, self._largest = recipe, rows, largest
+    def __init__(self, recipe: Recipe, mesh: AnyMesh, largest: qwen.Sizes) -> None:
+        job = recipe.job
+        self._recipe, self._largest = recipe, largest
         self._compiled: set[qwen.Sizes] = set()
-        self.state_shapes = jax.eval_shape(
-            lambda: recipe.start(qwen.init(config, jax.random.key(0)))
-        )
-        parallelize = functools.partial(
-            ap.parallelize,
-            recipe.step,
-            batch_sharding.mesh,
-            out_specs=(None, jax.P()),
-            memory_limit=job.memory_limit,
-            hardware=job.hardware,
-            donate_argnums=0,
-        )
-        self._leader = parallelize(in_specs=(None, batch_sharding))
-        self.plan: ap.Plan = self._leader.plan(self.state_shapes, self._batch_shapes(largest))
+        self.state_shapes = recipe.state_shapes()
+
+        def parallelize(state_specs: Any) -> Any:
+            limits: dict[str, Any] = {"memory_limit": job.memory_limit, "hardware": job.hardware}
+            return ap.parallelize(recipe.step, mesh, **step_options(mesh, state_specs), **limits)
+
+        self._leader = parallelize(None)
+        batch = qwen.abstract_batch(recipe.config, padded_rows(job, mesh), *largest)
+        self.plan: ap.Plan = self._leader.plan(self.state_shapes, batch)
         self.state_shardings = self.plan.in_shardings[0]
-        self._follower = parallelize(in_specs=(self.state_shardings, batch_sharding))
+        self._follower = parallelize(self.state_shardings)
 
     def first_state(self) -> Tree:
         """Each device reads or draws only its own shards."""
@@ -62,6 +73,3 @@ class ParallelStep:
 
     def _function(self, sizes: qwen.Sizes) -> Any:
         return self._leader if sizes == self._largest else self._follower
-
-    def _batch_shapes(self, sizes: qwen.Sizes) -> Tree:
-        return qwen.abstract_batch(self._recipe.config, self._rows, *sizes)

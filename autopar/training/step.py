@@ -25,6 +25,11 @@ class Recipe:
             optax.adamw(self.rate, b2=0.95, weight_decay=job.weight_decay, mask=_matrices),
         )
 
+    @classmethod
+    def without_files(cls, config: qwen.Config, **options: Any) -> "Recipe":
+        """The step of a run with these options of `Job`, where no run is to be made."""
+        return cls(config, Job(model="", data="", out="", steps=1, **options))
+
     def rate(self, done: Any) -> jax.Array:
         """It does not depend on `steps`, so a run that is extended equals one that was longer."""
         warmup, end = self.job.warmup, self.job.decay_steps
@@ -37,6 +42,10 @@ class Recipe:
     def start(self, params: Tree) -> Tree:
         optimizer = self._optimizer.init(self._trained(params))
         return {"params": params, "optimizer": optimizer, "step": jnp.int32(0)}
+
+    def state_shapes(self) -> Tree:
+        shapes: Tree = jax.eval_shape(lambda: self.start(qwen.init(self.config, jax.random.key(0))))
+        return shapes
 
     def step(self, state: Tree, batch: Tree) -> tuple[Tree, Tree]:
         job, params, labels = self.job, state["params"], _count_labels(batch)

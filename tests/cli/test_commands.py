@@ -6,12 +6,15 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.sharding import AbstractMesh
 
 import autopar as ap
 from autopar import progress
 from autopar.cli import demo
 from autopar.cost import calibration
 from autopar.models import qwen2_vl as qwen
+from autopar.training.placement import ParallelStep
+from autopar.training.step import Recipe
 
 DOCS = Path(__file__).parents[2] / "docs"
 TO_MATMUL = "--through expand --op dot_general"
@@ -77,6 +80,15 @@ def test_check_qwen(autopar):
     code, out, _ = autopar("check qwen2-vl-7b --mesh data=8,model=4 --json")
     verdicts = {verdict["axis"]: verdict["reaches"] for verdict in json.loads(out)["axes"]}
     assert (code, verdicts) == (0, {"data": True, "model": True})
+
+
+def test_plan_forecasts_the_step_that_finetune_runs(autopar):
+    line = "plan qwen2-vl-tiny --mesh data=2 --hardware cpu --batch 3 --seq 64 --patches 16 --json"
+    figures = json.loads(autopar(line).out)
+    recipe = Recipe.without_files(qwen.preset("tiny"), batch=3, hardware="cpu")
+    plan = ParallelStep(recipe, AbstractMesh((2,), ("data",)), qwen.Sizes(64, 16)).plan
+    for name in ("peak_bytes", "wire_bytes", "step_seconds"):
+        assert figures[name] == getattr(plan, name)
 
 
 @pytest.mark.slow

@@ -89,8 +89,7 @@ def test_no_device_of_a_pod_holds_more_than_a_sliver_of_the_72b_state(job):
     recipe = Recipe(
         qwen.preset("72b"), replace(job, batch=256, merge=4, dtype="bfloat16", hardware="h100")
     )
-    by_rows = NamedSharding(AbstractMesh((16, 8), ("data", "model")), P("data"))
-    step = ParallelStep(recipe, by_rows, 256, qwen.Sizes(4096, 4096))
+    step = ParallelStep(recipe, AbstractMesh((16, 8), ("data", "model")), qwen.Sizes(4096, 4096))
     shapes, shardings = jax.tree.leaves(step.state_shapes), jax.tree.leaves(step.state_shardings)
     held = sum(math.prod(s.shard_shape(x.shape)) for x, s in zip(shapes, shardings, strict=True))
     assert held < sum(x.size for x in shapes) / 10
