@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from autopar import collectives, ops, testing
     from autopar.api.custom import custom_op
     from autopar.api.meshes import suggest_mesh
+    from autopar.api.offline import offline_mesh
     from autopar.api.parallel import parallelize
     from autopar.api.pins import by_path
     from autopar.compiled.audit import audit
@@ -32,6 +33,7 @@ __all__ = [
     "collectives",
     "custom_op",
     "load_plan",
+    "offline_mesh",
     "ops",
     "parallelize",
     "suggest_mesh",
@@ -51,6 +53,7 @@ _HOMES = {
     "by_path": "api.pins",
     "custom_op": "api.custom",
     "load_plan": "plan.saving",
+    "offline_mesh": "api.offline",
     "parallelize": "api.parallel",
     "suggest_mesh": "api.meshes",
 }

@@ -17,6 +17,7 @@ from autopar.api.hosts import check_hosts_agree
 from autopar.api.request import Request
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError
+from autopar.layouts.devices import compiles_only
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import read_pin
@@ -172,6 +173,11 @@ def _check_can_run(mesh: AnyMesh, leaves: Sequence[Any]) -> None:
         raise AutoparError(
             "An AbstractMesh has no devices to run on. Use step.plan(...) or step.lower(...), "
             "or parallelize over jax.make_mesh(...)."
+        )
+    if isinstance(mesh, Mesh) and compiles_only(mesh.devices.flat[0]):
+        raise AutoparError(
+            "The devices of an offline mesh cannot run anything. Use step.plan(...) or "
+            "step.lower(...).compile(), or parallelize over jax.make_mesh(...)."
         )
     around = jax.sharding.get_abstract_mesh()
     if not around.empty and around != mesh.abstract_mesh:

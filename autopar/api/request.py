@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters, Selection, match_donated
 from autopar.api.pins import argument_specs, pin_ops, read_pins, shardings_of, spread
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.cost.memory import memory_usage
 from autopar.errors import AutoparWarning
 from autopar.layouts.layout import Layout

@@ -19,6 +19,7 @@ from jax.sharding import Mesh, PartitionSpec
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparWarning
 from autopar.exchange.transfer import transfer
+from autopar.layouts.devices import by_slice
 from autopar.layouts.mesh import MeshShape
 
 _ROUNDS = 8  # of the work in one call, so that dispatch does not count
@@ -70,12 +71,9 @@ def calibrate(devices: Sequence[Any], workload: Workload | None = None) -> Calib
 
 def _by_island(devices: Sequence[Any]) -> Mesh:
     """A row for each group of devices that share fast links."""
-    owner = "process_index" if devices[0].platform == "cpu" else "slice_index"
-    islands: dict[int, list[Any]] = {}
-    for device in devices:
-        islands.setdefault(getattr(device, owner, device.process_index), []).append(device)
-    size = min(map(len, islands.values()))
-    return Mesh(np.array([island[:size] for island in islands.values()]), ("network", "link"))
+    islands = by_slice(devices)
+    size = min(map(len, islands))
+    return Mesh(np.array([island[:size] for island in islands]), ("network", "link"))
 
 
 def _flops(mesh: Mesh, workload: Workload) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.cost.objectives import compute_seconds, copied_share, exchanged, local_flops
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer

@@ -1,9 +1,8 @@
-"""What a device and its links can do, and so how long work and collectives take."""
+"""What one device and its links can do, and the file that says so."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import math
 import os
@@ -12,23 +11,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from jax.sharding import Mesh
 
+from autopar.cost.presets import preset_fields
 from autopar.errors import AutoparError, AutoparWarning
-from autopar.exchange.transfer import Transfer
-from autopar.layouts.mesh import AnyMesh, Axes, MeshShape
-from autopar.sizes import GIB
+from autopar.layouts.devices import compiles_only, platform_of
+from autopar.layouts.mesh import AnyMesh
 
 _FORMAT, _VERSION = "autopar hardware", 1
+_LARGEST_FILE = 2**20  # bytes
+# Wide enough for any machine, and narrow enough that no cost overflows or vanishes.
+_RATE, _LATENCY = (1, 1e30), (0, 3600)
+_RANGES = {
+    "flops": _RATE,
+    "memory_bytes": (1, math.inf),
+    "memory_bandwidth": _RATE,
+    "link_bandwidth": _RATE,
+    "link_latency": _LATENCY,
+    "network_bandwidth": _RATE,
+    "network_latency": _LATENCY,
+    "island_size": (1, 2**40),
+}
+_SHARED_MEMORY_STEP = 2**28  # bytes
 
 
 @dataclass(frozen=True)
 class Hardware:
     """One device. Rates are per second and one way, and latencies are seconds for one hop.
 
-    An island is a group of devices on the fast links: a GPU host, or a TPU slice. Between islands,
-    data crosses the network.
+    `memory_bytes` is what JAX can allocate there. An island is a group of devices on the fast
+    links: a GPU host, or a TPU slice. Between islands, data crosses the network.
     """
 
     name: str
@@ -48,29 +60,26 @@ class Hardware:
                 "A Hardware needs a name, and a platform of cpu, cuda, rocm or tpu, not "
                 f"{self.name!r} and {self.platform!r}."
             )
-        for field in dataclasses.fields(self)[2:]:
-            value = getattr(self, field.name)
-            may_be_zero = field.name.endswith("latency")
-            if not isinstance(value, int | float) or not (
-                value > 0 or (may_be_zero and value == 0)
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            # A rate without a limit is a fair question to ask in code. A file says it by null.
+            unlimited = value == math.inf and (least, most) == _RATE
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, int | float)
+                or not (unlimited or least <= value <= most)
             ):
                 raise AutoparError(
-                    f"Hardware.{field.name} must be a positive number, not {value!r}."
+                    f"Hardware.{name} must be a positive number, from {least:g} to {most:g}, "
+                    f"not {value!r}."
                 )
+        if self.island_size % 1:
+            raise AutoparError(f"Hardware.island_size counts devices, so not {self.island_size}.")
 
     @classmethod
     def preset(cls, name: str) -> Hardware:
         """By a name such as "h100" or "v5p", or by the kind that JAX reports for a device."""
-        words = name.lower().replace("-", " ").replace("_", " ")
-        for spelling, preset in _SPELLINGS.items():
-            if any(
-                word.removeprefix("tpu") == spelling for word in words.replace(" lite", "e").split()
-            ):
-                return _PRESETS[preset]
-        raise AutoparError(
-            f"Unknown hardware {name!r}. Use one of {', '.join(_PRESETS)}, a file from "
-            "`autopar calibrate`, or an ap.Hardware."
-        )
+        return cls(**preset_fields(name))
 
     @classmethod
     def detect(cls, mesh: AnyMesh) -> Hardware:
@@ -78,33 +87,43 @@ class Hardware:
         if not isinstance(mesh, Mesh):
             if mesh.abstract_device is not None:
                 return cls.preset(mesh.abstract_device.device_kind)
-            return dataclasses.replace(_PRESETS["h100"], memory_bytes=math.inf)
-        device = mesh.local_devices[0] if mesh.local_devices else mesh.devices.flat[0]
+            return dataclasses.replace(cls.preset("h100"), memory_bytes=math.inf)
+        device = mesh.devices.flat[0]
         try:
-            return cls.preset(device.device_kind)
+            known = cls.preset(device.device_kind)
         except AutoparError:
-            stand_in = _PRESETS["v5e" if device.platform == "tpu" else "a100"]
+            name = {"tpu": "v5e", "rocm": "mi300x"}.get(platform_of(device), "a100")
             warnings.warn(
-                f"No figures are known for {device.device_kind!r}, so it is costed as "
-                f"{stand_in.name}. Run `autopar calibrate` and pass the file as hardware=.",
+                f"No figures are known for {device.device_kind!r}, so it is costed as {name}. "
+                "Run `autopar calibrate` and pass the file as hardware=.",
                 AutoparWarning,
                 stacklevel=2,
             )
-            memory = (device.memory_stats() or {}).get("bytes_limit", math.inf)
-            return dataclasses.replace(stand_in, memory_bytes=memory)
+            known = dataclasses.replace(cls.preset(name), memory_bytes=math.inf)
+        return _with_live_memory(known, mesh)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Hardware:
         try:
+            if Path(path).stat().st_size > _LARGEST_FILE:
+                raise ValueError("it is larger than 1 MiB")
             fields = json.loads(Path(path).read_bytes())
             if fields.pop("format", None) != _FORMAT:
                 raise ValueError("it is not a hardware file")
             if (version := fields.pop("version", None)) != _VERSION:
                 raise ValueError(f"it has format version {version}, and {_VERSION} is supported")
             return cls.from_json(fields)
-        except (OSError, ValueError, TypeError, AttributeError) as error:
+        except (
+            AutoparError,
+            OSError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             raise AutoparError(
-                f"Cannot read {path}: {error}. `autopar calibrate --out FILE` writes such a file."
+                f"Cannot read {path}: {str(error).rstrip('.')}. "
+                "`autopar calibrate --out FILE` writes such a file."
             ) from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -116,91 +135,40 @@ class Hardware:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Hardware:
-        if fields.get("memory_bytes", 0) is None:
-            fields = {**fields, "memory_bytes": math.inf}
-        return cls(**fields)
+        if unlimited := [k for k, v in fields.items() if v == math.inf and k != "memory_bytes"]:
+            raise AutoparError(f"Hardware.{unlimited[0]} must be a finite number.")
+        read: dict[str, Any] = {k: math.inf if v is None else v for k, v in fields.items()}
+        return cls(**read)
 
 
-def _gpu(name: str, tflops: float, gb: float, hbm: float, link: float, network: float) -> Hardware:
-    return Hardware(
-        name, "cuda", tflops * 1e12, gb * 1e9, hbm * 1e12, link * 1e9, 2e-6, network * 1e9, 8e-6, 8
-    )
+def _with_live_memory(hardware: Hardware, mesh: AnyMesh) -> Hardware:
+    """With the limit of the mesh's own devices, if they are of this platform and state one."""
+    if not isinstance(mesh, Mesh) or platform_of(mesh.devices.flat[0]) != hardware.platform:
+        return hardware
+    live = (device for device in mesh.local_devices if not compiles_only(device))
+    limits = [limit for d in live if (limit := (d.memory_stats() or {}).get("bytes_limit"))]
+    if not limits or hardware.platform == "cpu":
+        return hardware
+    # Hosts differ by a few MiB, and each must arrive at the same plan.
+    step = _SHARED_MEMORY_STEP if mesh.is_multi_process else 1
+    return dataclasses.replace(hardware, memory_bytes=min(limits) // step * step)
 
 
-def _tpu(name: str, tflops: float, gib: int, hbm: float, link: float, pod: int) -> Hardware:
-    """A mesh axis gets one torus dimension, both ways round. Four chips share a host's network."""
-    return Hardware(
-        name, "tpu", tflops * 1e12, gib * GIB, hbm * 1e12, 2e9 * link, 1e-6, 25e9 / 4, 1e-5, pod
-    )
-
-
-_PRESETS = {
-    preset.name: preset
-    for preset in (
-        _gpu("a100", 312, 80, 2.0, 300, 25),
-        _gpu("h100", 990, 80, 3.35, 450, 50),
-        _gpu("h200", 990, 141, 4.8, 450, 50),
-        _gpu("b200", 2250, 192, 8.0, 900, 50),
-        _tpu("v4", 275, 32, 1.2, 45, 4096),
-        _tpu("v5e", 197, 16, 0.81, 45, 256),
-        _tpu("v5p", 459, 96, 2.8, 90, 8960),
-        _tpu("v6e", 920, 32, 1.6, 90, 256),
-        # Fake devices share a few cores. They stand in for others, so their memory has no limit.
-        Hardware("cpu", "cpu", 1e10, math.inf, 1e9, 5e8, 2e-5, 1e8, 5e-4, 2**20),
-    )
-}
-_SPELLINGS = {name: name for name in _PRESETS} | {"v5": "v5p", "v5litepod": "v5e"}
-
-
-def resolve_hardware(given: Hardware | str | os.PathLike[str] | None, mesh: AnyMesh) -> Hardware:
-    if given is None:
-        return Hardware.detect(mesh)
+def named_hardware(given: Hardware | str | os.PathLike[str]) -> Hardware:
     if isinstance(given, Hardware):
         return given
     if not isinstance(given, str | os.PathLike):
         raise AutoparError(f"hardware must be a name, a file or an ap.Hardware, not {given!r}.")
-    if isinstance(given, str) and not given.endswith(".json"):
-        return Hardware.preset(given)
-    return Hardware.load(given)
+    return Hardware.preset(str(given)) if _is_preset(given) else Hardware.load(given)
 
 
-class Machine:
-    """Hardware arranged as a mesh."""
+def resolve_hardware(given: Hardware | str | os.PathLike[str] | None, mesh: AnyMesh) -> Hardware:
+    """A preset yields to live devices on memory. A file or a Hardware is taken as it is."""
+    if given is None:
+        return Hardware.detect(mesh)
+    hardware = named_hardware(given)
+    return _with_live_memory(hardware, mesh) if _is_preset(given) else hardware
 
-    def __init__(self, hardware: Hardware, mesh: AnyMesh) -> None:
-        self.hardware, self.mesh = hardware, MeshShape.of(mesh)
-        islands = np.arange(self.mesh.devices) // hardware.island_size
-        if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == hardware.platform.replace(
-            "cuda", "gpu"
-        ):
-            owner = "process_index" if hardware.platform == "cpu" else "slice_index"
-            islands = np.array([getattr(d, owner, d.process_index) for d in mesh.devices.flat])
-        self._islands = islands.reshape(tuple(self.mesh.values()))
-        self._rates = functools.cache(self._rates_of)
 
-    def compute_seconds(self, flops: float, touched_bytes: float) -> float:
-        """The roofline: bound by arithmetic or by memory, whichever takes longer."""
-        return max(flops / self.hardware.flops, touched_bytes / self.hardware.memory_bandwidth)
-
-    def rates(self, sent: Transfer) -> tuple[float, float]:
-        """Seconds for each byte sent, and seconds of latency."""
-        return self._rates(sent.kind, sent.axes)
-
-    def seconds(self, sent: Transfer) -> float:
-        per_byte, latency = self.rates(sent)
-        return sent.bytes * per_byte + latency
-
-    def _rates_of(self, kind: str, axes: Axes) -> tuple[float, float]:
-        hardware, devices = self.hardware, self.mesh.ways(axes)
-        group = self._islands[tuple(slice(None) if axis in axes else 0 for axis in self.mesh)]
-        islands = len(np.unique(group))
-        if kind == "collective-permute":
-            crossing, hops = float(islands > 1), (float(islands == 1), float(islands > 1))
-        else:
-            # A gather or a reduction crosses once for each island; an all-to-all, for each device.
-            near = devices / islands
-            crossing = (islands - 1) * (near if kind == "all-to-all" else 1) / max(devices - 1, 1)
-            passes = 2 if kind == "all-reduce" else 1
-            hops = (passes * math.log2(near), passes * math.log2(islands))
-        per_byte = max(1 / hardware.link_bandwidth, crossing / hardware.network_bandwidth)
-        return per_byte, hops[0] * hardware.link_latency + hops[1] * hardware.network_latency
+def _is_preset(given: object) -> bool:
+    return isinstance(given, str) and not given.endswith(".json")

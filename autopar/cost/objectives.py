@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.exchange.reshard import Step, estimate, reshard_steps
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autopar.cost.forecast import sent_by
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.explain import diagnosis
 from autopar.explain.diagnosis import CauseKind
 from autopar.explain.paths import AxisTrace

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 
 from autopar.cost.forecast import Totals, totals
-from autopar.cost.hardware import Hardware, Machine
+from autopar.cost.hardware import Hardware
+from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
 from autopar.errors import AutoparError
 from autopar.explain import findings

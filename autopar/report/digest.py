@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
 from autopar.cost.objectives import local_bytes
 from autopar.explain.diagnosis import ADVICE, path_of

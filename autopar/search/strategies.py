@@ -6,7 +6,7 @@ import gc
 from collections.abc import Callable, Sequence
 
 from autopar.cost.forecast import totals
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
 from autopar.cost.objectives import Time, Traffic
 from autopar.errors import AutoparError

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 
 import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
 from autopar.errors import AutoparError
+from autopar.layouts.devices import arrange
 
 
 def join_hosts(
@@ -82,7 +82,7 @@ def _number(variable: str) -> int | None:
 
 def make_mesh(sizes: Mapping[str, int]) -> Mesh:
     """A mesh of every device of every host. Its first axes are those that cross slow links."""
-    devices, shape, names = jax.devices(), tuple(sizes.values()), tuple(sizes)
+    devices, shape = jax.devices(), tuple(sizes.values())
     if math.prod(shape) != len(devices):
         written = ",".join(f"{name}={size}" for name, size in sizes.items())
         raise AutoparError(
@@ -90,8 +90,4 @@ def make_mesh(sizes: Mapping[str, int]) -> Mesh:
             f"({devices[0].platform}) in {jax.process_count()} process(es). Change --mesh, or have "
             "each process pose as several devices with --fake-devices."
         )
-    slices = {device: getattr(device, "slice_index", 0) for device in devices}
-    if len(set(slices.values())) == 1:
-        return jax.make_mesh(shape, names, (AxisType.Auto,) * len(names))
-    ordered = sorted(devices, key=lambda device: (slices[device], device.process_index, device.id))
-    return Mesh(np.reshape(ordered, shape), names)
+    return arrange(devices, sizes)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.cost.forecast import totals
-from autopar.cost.hardware import Machine
+from autopar.cost.machine import Machine
 from autopar.schedule.ir import Schedule
 from autopar.search.folding import fold
 from autopar.search.roles import any_roles
