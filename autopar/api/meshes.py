@@ -13,9 +13,9 @@ from jax.sharding import AbstractMesh, AxisType
 from autopar.api.function import Parallelized, hardware_of, has_pins
 from autopar.api.parallel import parallelize
 from autopar.errors import AutoparError
+from autopar.explain.fit import DoesNotFit
 from autopar.layouts.mesh import MeshShape
 from autopar.plan.plan import Plan
-from autopar.search.strategies import DoesNotFit
 from autopar.sizes import format_bytes, format_seconds
 
 MOST_DEVICES = 2**20

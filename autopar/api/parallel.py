@@ -14,11 +14,12 @@ from autopar.api.function import Parallelized
 from autopar.api.request import Request
 from autopar.cost.hardware import Hardware, resolve_hardware
 from autopar.errors import AutoparError
+from autopar.explain.fit import TIGHTEST
 from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
 from autopar.plan.plan import Plan, Settings
 from autopar.rules import RULES
-from autopar.search.strategies import STRATEGIES, TIGHTEST
+from autopar.search.strategies import STRATEGIES
 from autopar.sizes import parse_bytes
 from autopar.spmd.rule import Rule, RuleTable
 

@@ -21,6 +21,7 @@ from autopar.api.pins import argument_specs, pin_ops, read_pins, shardings_of, s
 from autopar.cost.machine import Machine
 from autopar.cost.memory import memory_usage
 from autopar.errors import AutoparWarning
+from autopar.explain.fit import check_fits
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin
@@ -29,6 +30,7 @@ from autopar.plan import saving
 from autopar.plan.plan import Plan, Settings
 from autopar.program.trace import Traced, trace
 from autopar.progress import planning_progress
+from autopar.schedule.passes import build_schedule
 from autopar.search import strategies
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
@@ -90,14 +92,15 @@ class Request:
         graph, traced, specs, out_specs = self.prepare(call, arrived)
         settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
         if self.saved:
-            schedule = saving.restore(self.saved, graph)
-            usage = memory_usage(schedule)
-            strategies.check_fits(usage, settings.memory_limit, settings.strategy)
+            schedule = build_schedule(*saving.restore(self.saved, graph), machine.bucket_bytes)
+            usage = memory_usage(schedule, machine)
         else:
             with planning_progress() as progress:
-                schedule, usage = strategies.choose(
+                solution = strategies.choose(
                     settings.strategy, graph, machine, settings.memory_limit, progress
                 )
+            schedule, usage = solution.schedule, solution.usage
+        check_fits(usage, settings.memory_limit, settings.strategy)
         args, kwargs = call.tree.unflatten(shardings_of(specs, schedule.root.inputs, self.mesh))
         out_tree = jax.tree.structure(traced.results)
         outs = jax.tree.unflatten(

@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except AutoparError as error:
-        from autopar.search.strategies import DoesNotFit
+        from autopar.explain.fit import DoesNotFit
 
         print(f"autopar: {error}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFit) else 2

@@ -24,9 +24,10 @@ from autopar.api.meshes import Suggestion, abstract_mesh, rank_meshes
 from autopar.cli.common import check_writable, parse_mesh, positive, print_json, writing
 from autopar.cli.targets import add_target_arguments, load_target
 from autopar.errors import AutoparError
+from autopar.explain.fit import DoesNotFit
 from autopar.layouts.mesh import MeshShape
 from autopar.plan.plan import Plan
-from autopar.search.strategies import STRATEGIES, DoesNotFit
+from autopar.search.strategies import STRATEGIES
 from autopar.sizes import format_bytes, format_seconds
 
 _RANKED_FIGURES = ("step_seconds", "mfu", "peak_bytes", "wire_bytes")

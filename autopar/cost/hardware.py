@@ -13,6 +13,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from autopar.cost.compilers import COMPILERS, Compiler
 from autopar.cost.presets import preset_fields
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.layouts.devices import compiles_only, platform_of
@@ -75,6 +76,11 @@ class Hardware:
                 )
         if self.island_size % 1:
             raise AutoparError(f"Hardware.island_size counts devices, so not {self.island_size}.")
+
+    @property
+    def compiler(self) -> Compiler:
+        """What the cost models know of this platform's XLA."""
+        return COMPILERS[self.platform]
 
     @classmethod
     def preset(cls, name: str) -> Hardware:

@@ -28,9 +28,13 @@ class Machine:
         """Seconds for each byte sent, and seconds of latency."""
         return self._rates(sent.kind, sent.axes)
 
-    def seconds(self, sent: Transfer) -> float:
-        per_byte, latency = self.rates(sent)
-        return sent.bytes * per_byte + latency
+    @functools.cached_property
+    def bucket_bytes(self) -> int:
+        """Up to this size, copying a block into a bucket takes less than a collective's latency."""
+        if self.hardware.compiler.combines_collectives:
+            return 0
+        _, latency = self._rates("all-gather", self.mesh.axes)
+        return int(min(latency * self.hardware.memory_bandwidth, 2**30))
 
     def _rates_of(self, kind: str, axes: Axes) -> tuple[float, float]:
         hardware, devices = self.hardware, self.mesh.ways(axes)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.cost.objectives import local_bytes
-from autopar.schedule.fusion import Fusion, Instruction, fuses, is_heavy
-from autopar.schedule.ir import Block, Buffer, Move, Run, Schedule
-from autopar.search.folding import is_small
+from autopar.cost.machine import Machine
+from autopar.schedule.fusion import Fusion, fuses
+from autopar.schedule.ir import Block, Buffer, Instruction, Run, Schedule, is_heavy, moves_of
+from autopar.spmd.graph import local_bytes
 
 _LAYOUT_COPIES = 0.08  # what XLA adds to a large program's temporaries, by turning arrays
 
@@ -29,6 +29,10 @@ class Usage(NamedTuple):
     at_peak: list[Held]
     timeline: list[tuple[Instruction, int]]
 
+    @property
+    def arguments(self) -> int:
+        return sum(held.bytes for held in self.at_peak if held.kind == "arguments")
+
     def by_kind(self) -> dict[str, int]:
         totals: Counter[str] = Counter()
         for held in self.at_peak:
@@ -41,7 +45,7 @@ class Usage(NamedTuple):
 _NOTHING = Usage(0, [], [])
 
 
-def memory_usage(schedule: Schedule) -> Usage:
+def memory_usage(schedule: Schedule, machine: Machine) -> Usage:
     """Arguments count throughout. A result that replaces a donated one takes no room of its own."""
     root, mesh = schedule.root, schedule.mesh
     in_place = [
@@ -54,7 +58,7 @@ def memory_usage(schedule: Schedule) -> Usage:
         for buffer in root.inputs
     ]
     inner, base = _block_usage(schedule, root, in_place), sum(held.bytes for held in arguments)
-    scale = 1 if is_small(schedule.graph) else 1 + _LAYOUT_COPIES
+    scale = 1
     timeline = [(instruction, base + int(scale * held)) for instruction, held in inner.timeline]
     return Usage(base + int(scale * inner.peak), arguments + inner.at_peak, timeline)
 
@@ -109,7 +113,7 @@ def _overwritten(
         pairs = zip(instruction.inputs, ports, strict=True)
         carried = fusion.stored(b for b, port in pairs if len(port.node.op.operands) > 1)
         return [buffer for buffer in dying if buffer in carried]
-    is_collective = isinstance(instruction, Move) and not fuses(instruction)
+    is_collective = bool(moves_of(instruction)) and not fuses(instruction)
     if is_heavy(instruction) or is_collective or not instruction.outputs:
         return []
     return [b for b in dying if fusion.size(b) == fusion.size(instruction.outputs[0])][:1]
@@ -122,7 +126,7 @@ def _regions_usage(schedule: Schedule, instruction: Instruction) -> Usage:
 
 
 def _kind(buffer: Buffer, maker: Instruction) -> str:
-    if isinstance(maker, Move) and maker.step.kind == "all-gather":
+    if any(move.step.kind == "all-gather" for move in moves_of(maker)):
         return "gathered copies"
     op = buffer.value.producer
     return "gradients" if op and op.origin.backward else "activations"

@@ -130,7 +130,7 @@ def gpu_share() -> float:
 def as_markdown() -> str:
     """The manual's table of presets."""
     head = "`hardware=`", "bf16 TFLOP/s", "Usable GB", "Memory TB/s", "Link GB/s", "Network GB/s"
-    rows = [(*head, "Island", "Source"), ("---",) * 8]
+    rows: list[tuple[str, ...]] = [(*head, "Island", "Source"), ("---",) * 8]
     for name, chip in CHIPS.items():
         if chip.platform != "cpu":
             usable = chip.memory_gb * (1 if chip.platform == "tpu" else GPU_SHARE)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from autopar.cost.forecast import sent_by
+from autopar.cost.forecast import communication, sent_by
 from autopar.cost.machine import Machine
 from autopar.explain import diagnosis
 from autopar.explain.diagnosis import CauseKind
@@ -74,23 +74,25 @@ class Fallback:
 def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
     found, traces = [], _traces(schedule)
     for instruction, times in schedule.walk():
-        if not (sent := sent_by(instruction, schedule)):
-            continue
-        op, reason, value = _account(schedule, traces, instruction)
-        for (kind, axes), group in itertools.groupby(sent, key=lambda t: (t.kind, t.axes)):
+        sent = communication(instruction, schedule, machine)
+        for _, group in itertools.groupby(sent, lambda s: (id(s.by), *s.transfer[:2])):
             rounds = list(group)
+            (kind, axes, _), (op, reason, value) = (
+                rounds[0].transfer,
+                _account(schedule, traces, rounds[0].by),
+            )
             found.append(
                 Collective(
                     kind=kind,
                     axes=axes,
-                    bytes=round(times * sum(transfer.bytes for transfer in rounds)),
+                    bytes=round(times * sum(each.transfer.bytes for each in rounds)),
                     source=op.origin.source,
                     reason=reason,
                     op=op.name,
                     scope=diagnosis.scope_of(op),
                     value=value,
                     times=times * len(rounds),
-                    seconds=times * sum(map(machine.seconds, rounds)),
+                    seconds=times * sum(each.seconds for each in rounds),
                 )
             )
     return found
@@ -98,9 +100,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
 
 def losses(schedule: Schedule) -> list[Loss]:
     found, traces = [], _traces(schedule)
-    for move, times in schedule.walk():
-        if not isinstance(move, Move):
-            continue
+    for move, times in schedule.moves():
         for axis in diagnosis.lost_axes(schedule, move):
             cause = traces[axis].why_left(move)
             op = cause.node.op if cause.node.op.origin.source else _op_of(schedule, move)

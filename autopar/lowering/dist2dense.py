@@ -18,11 +18,10 @@ from autopar.errors import AutoparError
 from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
+from autopar.lowering.buckets import run_together
 from autopar.program.context import as_written
 from autopar.program.ir import Origin
-from autopar.schedule.barriers import anchors, cut_at_once
-from autopar.schedule.buckets import in_buckets, run_together
-from autopar.schedule.ir import Block, Buffer, Move, Run, Schedule
+from autopar.schedule.ir import Barrier, Block, Bucket, Buffer, Instruction, Run, Schedule, moves_of
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import OpTraits
 from autopar.spmd.signature import Signature
@@ -72,41 +71,31 @@ def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
 
 def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
     env: dict[Buffer, Any] = dict(zip(block.inputs, inputs, strict=True))
-    waits_for, urgent = anchors(schedule, block), cut_at_once(block)
-
-    def move(moves: Sequence[Move]) -> None:
-        sources, targets = [m.inputs[0] for m in moves], [m.outputs[0] for m in moves]
-        blocks = [jnp.asarray(env[source]) for source in sources]
-        if anchor := waits_for.get(targets[0]):
-            blocks, env[anchor] = lax.optimization_barrier((blocks, env[anchor]))
-        env.update(zip(targets, _send(schedule, moves, blocks), strict=True))
-        if targets[0] in urgent:
-            pair = (targets[0], sources[0])
-            env.update(zip(pair, lax.optimization_barrier([env[b] for b in pair]), strict=True))
-
-    for item in in_buckets(schedule, block):
-        if isinstance(item, Run):
-            with as_written(item.op.origin):
-                results = _run_op(schedule, item, [env[buffer] for buffer in item.inputs])
-            env.update(zip(item.outputs, results, strict=True))
-        else:
-            move(item)
+    for instruction in block.body:
+        operands = [env[buffer] for buffer in instruction.inputs]
+        env.update(zip(instruction.outputs, _run(schedule, instruction, operands), strict=True))
     return [jnp.asarray(env[buffer]) for buffer in block.outputs]
 
 
-def _send(schedule: Schedule, moves: Sequence[Move], blocks: Sequence[Array]) -> list[Array]:
-    first = moves[0]
-    value = first.inputs[0].value
+def _run(schedule: Schedule, instruction: Instruction, operands: Sequence[Any]) -> Sequence[Array]:
+    if isinstance(instruction, Run):
+        with as_written(instruction.op.origin):
+            return _run_op(schedule, instruction, operands)
+    blocks = [jnp.asarray(operand) for operand in operands]
+    if isinstance(instruction, Barrier):
+        return list(lax.optimization_barrier(blocks))
+    moves = moves_of(instruction)
+    first, value = moves[0], moves[0].inputs[0].value
     cause = value.producer if first.step.before.pending else first.wanted_by.node.op
     with as_written(cause.origin if cause else Origin()):
-        if len(moves) > 1:
+        if isinstance(instruction, Bucket):
             return run_together([move.step for move in moves], blocks, schedule.mesh)
         return [run_step(first.step, blocks[0], value.shape, schedule.mesh)]
 
 
 def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence[Array]:
     if run.node:
-        site = schedule.graph.site(run.node, schedule.placements[run.node.index])
+        site = schedule.site(run.node)
     else:
         layouts = (tuple(buffer.layout for buffer in side) for side in (run.inputs, run.outputs))
         regions = [functools.partial(_run_block, schedule, region) for region in run.regions]

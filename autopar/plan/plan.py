@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from autopar.cost.forecast import Totals, totals
+from autopar.cost.forecast import Totals, totals, wire_bytes
 from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
@@ -50,9 +50,9 @@ class Plan:
     def hardware(self) -> Hardware:
         return self._settings.hardware
 
-    @property
+    @functools.cached_property
     def wire_bytes(self) -> int:
-        return round(self._totals.wire_bytes)
+        return round(wire_bytes(self._schedule))
 
     @property
     def peak_bytes(self) -> int:
@@ -70,7 +70,10 @@ class Plan:
 
     @property
     def mfu(self) -> float:
-        """The share of the mesh's peak FLOP/s that the function's own arithmetic uses."""
+        """The share of the mesh's peak FLOP/s that the function's own arithmetic uses.
+
+        What is computed again for the backward pass takes time, but does not count.
+        """
         capacity = self.step_seconds * self.hardware.flops * self._schedule.mesh.devices
         return self._totals.model_flops / capacity if capacity else 0.0
 
@@ -105,9 +108,7 @@ class Plan:
         schedule = self._schedule
         runs = (run for run, _ in schedule.walk() if isinstance(run, Run))
         return {
-            run.op.path: kernel(
-                schedule.graph.site(node, schedule.placements[node.index]), self.hardware.platform
-            )
+            run.op.path: kernel(schedule.site(node), self.hardware.platform)
             for run in runs
             if (node := run.node) and (kernel := run.traits.kernel)
         }

@@ -19,7 +19,7 @@ from autopar.errors import AutoparError
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Program, Value
-from autopar.schedule.holds import has_holds, with_holds
+from autopar.schedule.holds import with_holds
 from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import Graph, Node, pin_of
 from autopar.spmd.placement import IDLE, Placement, every_placement
@@ -95,7 +95,7 @@ def record(schedule: Schedule, about: Mapping[str, Any]) -> SavedPlan:
         "mesh": list(graph.mesh.items()),
         **about,
         "inputs": [repr(value) for value in graph.program.inputs],
-        "holds": has_holds(graph),
+        "holds": graph.saves_memory,
         "program": fingerprint(graph.program),
         "made": [numbers.setdefault(layout, len(numbers)) for layout in made],
         "needed": [numbers.setdefault(layout, len(numbers)) for layout in needed],
@@ -136,7 +136,7 @@ def decode_specs(encoded: list[Any]) -> dict[str, PartitionSpec]:
     return {pattern: PartitionSpec(*map(entry, entries)) for pattern, entries in encoded}
 
 
-def restore(saved: SavedPlan, graph: Graph) -> Schedule:
+def restore(saved: SavedPlan, graph: Graph) -> tuple[Graph, list[Placement]]:
     content = saved._content
     if saved_mesh(saved) != graph.mesh:
         raise AutoparError(
@@ -169,7 +169,7 @@ def restore(saved: SavedPlan, graph: Graph) -> Schedule:
         if key not in found:
             found[key] = _placement(graph, node, *key[1:])
         chosen.append(found[key])
-    return Schedule(graph, chosen)
+    return graph, chosen
 
 
 def _placement(

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
-from autopar.cost.objectives import local_bytes
 from autopar.explain.diagnosis import ADVICE, path_of
 from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.layouts.layout import Layout
@@ -18,7 +17,7 @@ from autopar.program.ir import Value
 from autopar.program.source import short
 from autopar.report.names import as_path, grouped, merged, skeleton
 from autopar.schedule.ir import Buffer, Schedule
-from autopar.spmd.graph import Node
+from autopar.spmd.graph import Node, local_bytes
 
 Finding = TypeVar("Finding", Collective, Loss)
 

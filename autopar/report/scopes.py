@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from autopar.cost.objectives import compute_seconds
+from autopar.cost.prices import compute_seconds
 from autopar.explain.diagnosis import scope_of
 from autopar.explain.findings import Loss
 from autopar.report import digest

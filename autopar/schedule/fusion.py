@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from autopar.cost.objectives import local_bytes
 from autopar.layouts.mesh import MeshShape
-from autopar.schedule.ir import HOLD, Block, Buffer, Move, Run
-
-Instruction = Move | Run
+from autopar.schedule.ir import (
+    Barrier,
+    Block,
+    Buffer,
+    Instruction,
+    Move,
+    Run,
+    is_backward,
+    is_heavy,
+    is_hold,
+)
+from autopar.spmd.graph import local_bytes
 
 _SMALL_EXTRAS = 1.1  # an op that also reads a scale or a row of sums still reads "one" array
 
@@ -24,16 +32,13 @@ class Kernel(NamedTuple):
 def fuses(instruction: Instruction) -> bool:
     if isinstance(instruction, Move):
         return instruction.step.kind in ("slice", "mask")
-    return instruction.traits.fuses
+    return isinstance(instruction, Run) and instruction.traits.fuses
 
 
-def is_backward(instruction: Instruction) -> bool:
-    return isinstance(instruction, Run) and instruction.op.origin.backward
-
-
-def is_heavy(instruction: Instruction) -> bool:
-    node = instruction.node if isinstance(instruction, Run) else None
-    return node is not None and node.signature.flops > 0
+def aliases(instruction: Instruction) -> bool:
+    return isinstance(instruction, Barrier) or (
+        isinstance(instruction, Run) and instruction.traits.aliases
+    )
 
 
 class Fusion:
@@ -61,7 +66,7 @@ class Fusion:
 
     def _add(self, instruction: Instruction) -> None:
         reads, outputs = self.stored(instruction.inputs), instruction.outputs
-        if isinstance(instruction, Run) and instruction.traits.aliases:
+        if aliases(instruction):
             for source, alias in zip(instruction.inputs, outputs, strict=True):
                 self.backing[alias] = self.backing[source]
         elif fuses(instruction) and all(self._is_inlined(buffer, reads) for buffer in outputs):
@@ -101,8 +106,8 @@ class Fusion:
 
     def _real_readers(self, buffer: Buffer) -> Iterator[Instruction]:
         for reader in self.readers.get(buffer, ()):
-            if isinstance(reader, Run) and reader.op.name == HOLD:
-                yield from self._real_readers(reader.outputs[0])
+            if is_hold(reader) or isinstance(reader, Barrier):
+                yield from self._real_readers(reader.outputs[reader.inputs.index(buffer)])
             else:
                 yield reader
 

@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from autopar.program.ir import Op, Program, Value
-from autopar.schedule.ir import HOLD
 from autopar.spmd.graph import Graph
-from autopar.spmd.rule import RuleTable, builtin
+from autopar.spmd.rule import CarriesRule, Rule, RuleTable, builtin
 from autopar.spmd.signature import batched
 
-_RULE = builtin(
-    "... -> ...", lambda op: batched(op, op.results[0].ndim), local=lambda _, x: x, aliases=True
-)
+
+class _Hold(CarriesRule):
+    """The op that keeps a value from the forward pass for the backward pass."""
+
+    rule = builtin(
+        "... -> ...",
+        lambda op: batched(op, op.results[0].ndim),
+        local=lambda _, x: x,
+        aliases=True,
+        holds=True,
+    )
+
+    def rule_in(self, table: RuleTable, op: Op) -> Rule:
+        return self.rule
+
+
+_PARAMS = {"definition": _Hold()}
 
 
 def with_holds(graph: Graph) -> Graph:
@@ -18,17 +33,12 @@ def with_holds(graph: Graph) -> Graph:
 
     Reshards are not shared across a hold, and only the layout of the hold itself stays in memory.
     """
-    heavy = {node.op for node in graph.nodes if node.signature.flops}
-    rules = RuleTable({**graph.rules, HOLD: _RULE})
-    return Graph(_copy(graph.program, heavy), graph.boundary, rules, graph.mesh, like=graph)
-
-
-def has_holds(graph: Graph) -> bool:
-    return HOLD in graph.rules
+    program = _copy(graph.program, {node.op for node in graph.nodes if node.signature.flops})
+    return Graph(program, graph.boundary, graph.rules, graph.mesh, like=graph, saves_memory=True)
 
 
 def _copy(block: Program, heavy: set[Op]) -> Program:
-    new = {value: Value(value.shape, value.dtype, name=value.name) for value in block.inputs}
+    new = {value: dataclasses.replace(value) for value in block.inputs}
     inputs, ops = list(new.values()), []
     kept: set[Value] = set()
     backward = False
@@ -39,7 +49,7 @@ def _copy(block: Program, heavy: set[Op]) -> Program:
         for value in op.operands if backward else ():
             if value in kept:
                 kept.remove(value)
-                ops.append(Op(HOLD, [new[value]], [value.like()], origin=op.origin))
+                ops.append(Op("hold", [new[value]], [value.like()], _PARAMS, op.origin))
                 new[value] = ops[-1].results[0]
         new.update((value, value.like()) for value in op.results)
         ops.append(

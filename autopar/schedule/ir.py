@@ -1,38 +1,32 @@
-"""A Schedule is the program with a Layout on every buffer, and every reshard written out."""
+"""A Schedule is what runs on each device: every op, reshard, bucket and barrier, in order."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autopar.errors import AutoparError
-from autopar.exchange.reshard import Step, estimate, reshard_steps
+from autopar.exchange.reshard import Step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op, Program, Value
+from autopar.program.ir import Op, Value
 from autopar.spmd.graph import End, Graph, Node
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import OpTraits
-
-HOLD = "hold"  # the op that keeps a value from the forward pass for the backward pass
+from autopar.spmd.site import Site
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """One device's block of a value. Exactly one instruction, or a block's entry, makes it."""
+
     value: Value
     layout: Layout
 
 
-class Move(NamedTuple):
-    step: Step
-    inputs: tuple[Buffer]
-    outputs: tuple[Buffer]
-    wanted_by: End
-
-
 class Run(NamedTuple):
+    """An op, on one device's blocks."""
+
     op: Op
     traits: OpTraits
     node: Node | None  # None for an op that has ports
@@ -41,18 +35,55 @@ class Run(NamedTuple):
     regions: tuple[Block, ...]
 
 
-class Block(NamedTuple):
+class Move(NamedTuple):
+    """One step of a reshard."""
+
+    step: Step
     inputs: tuple[Buffer, ...]
-    body: list[Move | Run]
+    outputs: tuple[Buffer, ...]
+    wanted_by: End
+    bitwise: bool = False  # at most one term of each sum is not zero, so bits are added as integers
+
+
+class Bucket(NamedTuple):
+    """Gathers, or reduce-scatters, that travel as one collective."""
+
+    moves: tuple[Move, ...]
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(move.inputs[0] for move in self.moves)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(move.outputs[0] for move in self.moves)
+
+
+class Barrier(NamedTuple):
+    """Each output is its input, but XLA may read none until it has made them all."""
+
+    inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 
 
+Instruction = Run | Move | Bucket | Barrier
+
+
+class Block(NamedTuple):
+    inputs: tuple[Buffer, ...]
+    body: list[Instruction]
+    outputs: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Schedule:
-    def __init__(self, graph: Graph, placements: Sequence[Placement]) -> None:
-        self.graph, self.mesh, self.placements = graph, graph.mesh, placements
-        self._nodes = {node.op: node for node in graph.nodes}
-        self.root = _BlockWriter(self, graph.program).block
-        verify(self)
+    graph: Graph
+    placements: Sequence[Placement]  # for each node
+    root: Block
+
+    @property
+    def mesh(self) -> MeshShape:
+        return self.graph.mesh
 
     def made(self, value: Value) -> Layout:
         node, position = self.graph.made_by[value]
@@ -61,134 +92,61 @@ class Schedule:
     def needed(self, use: End) -> Layout:
         return self.placements[use.node.index].operands[use.position]
 
-    def node_of(self, op: Op) -> Node | None:
-        return self._nodes.get(op)
+    def site(self, node: Node) -> Site:
+        return self.graph.site(node, self.placements[node.index])
 
-    def walk(self, block: Block | None = None, times: int = 1) -> Iterator[tuple[Move | Run, int]]:
-        """Every instruction, and how often it runs. A while loop's body counts once."""
+    def walk(self, block: Block | None = None, times: int = 1) -> Iterator[tuple[Instruction, int]]:
+        """Every instruction, and how often it runs. A loop of unknown length is listed once."""
         for instruction in (block or self.root).body:
             yield instruction, times
             if isinstance(instruction, Run):
                 for region in instruction.regions:
-                    yield from self.walk(region, times * trips(instruction))
+                    yield from self.walk(region, times * known_trips(instruction))
+
+    def moves(self) -> Iterator[tuple[Move, int]]:
+        """As `walk`, but only the moves, those in buckets too."""
+        return ((move, times) for each, times in self.walk() for move in moves_of(each))
 
 
-def trips(run: Run) -> int:
+def moves_of(instruction: Instruction) -> tuple[Move, ...]:
+    if isinstance(instruction, Bucket):
+        return instruction.moves
+    return (instruction,) if isinstance(instruction, Move) else ()
+
+
+def regions_of(instruction: Instruction) -> tuple[Block, ...]:
+    return instruction.regions if isinstance(instruction, Run) else ()
+
+
+def known_trips(run: Run) -> int:
     count = run.traits.trips(run.op) if run.traits.trips else 1
     return 1 if count is None else count
+
+
+def is_hold(instruction: Instruction | None) -> bool:
+    return isinstance(instruction, Run) and instruction.traits.holds
+
+
+def is_backward(instruction: Instruction) -> bool:
+    return isinstance(instruction, Run) and instruction.op.origin.backward
+
+
+def is_heavy(instruction: Instruction) -> bool:
+    """Whether it is a matmul, a convolution or attention."""
+    node = instruction.node if isinstance(instruction, Run) else None
+    return node is not None and node.signature.flops > 0
 
 
 def grows(step: Step, mesh: MeshShape) -> bool:
     return mesh.ways(step.after.split_axes) < mesh.ways(step.before.split_axes)
 
 
-class _BlockWriter:
-    """Reductions come as early as they can and gathers as late, which holds the least memory."""
-
-    def __init__(self, schedule: Schedule, program: Program) -> None:
-        self.schedule, self.graph = schedule, schedule.graph
-        self.body: list[Move | Run] = []
-        self.versions: dict[Value, dict[Layout, Buffer]] = {}
-        self.trees: dict[Value, dict[Layout, Step]] = {}
-        self.arguments = set(program.inputs)
-        inputs = tuple(map(self._define, program.inputs))
-        for op in program.ops:
-            self._run(op)
-        self.block = Block(inputs, self.body, self._read(program, program.outputs))
-
-    def _define(self, value: Value) -> Buffer:
-        buffer = Buffer(value, self.schedule.made(value))
-        self.versions[value] = versions = {buffer.layout: buffer}
-        op = value.producer
-        if op and op.name == HOLD and op.operands[0] in self.arguments:  # still there, for nothing
-            layout = self.schedule.made(op.operands[0])
-            versions.setdefault(layout, self.versions[op.operands[0]][layout])
-        wanted = dict.fromkeys(map(self.schedule.needed, self.graph.used_by[value]))
-        self.trees[value] = _reshard_tree(tuple(versions), tuple(wanted), self.graph.mesh)
-        return buffer
-
-    def _run(self, op: Op) -> None:
-        inputs, node = self._read(op, op.operands), self.schedule.node_of(op)
-        traits = node.traits if node else self.graph.rules.rule_for(op).traits
-        regions = tuple(_BlockWriter(self.schedule, region).block for region in op.regions)
-        outputs = tuple(map(self._define, op.results))
-        self.body.append(Run(op, traits, node, inputs, outputs, regions))
-        for value in op.results:
-            for use in self.graph.used_by[value] if self.trees[value] else ():
-                for step in self._path(value, self.schedule.needed(use)):
-                    if grows(step, self.graph.mesh):
-                        break
-                    self._move(value, step, use)
-
-    def _read(self, owner: Op | Program, values: Sequence[Value]) -> tuple[Buffer, ...]:
-        buffers = []
-        for position, value in enumerate(values):
-            use = self.graph.reader[owner, position]
-            layout = self.schedule.needed(use)
-            for step in self._path(value, layout):
-                self._move(value, step, use)
-            buffers.append(self.versions[value][layout])
-        return tuple(buffers)
-
-    def _path(self, value: Value, layout: Layout) -> list[Step]:
-        steps = []
-        while layout not in self.versions[value]:
-            steps.append(self.trees[value][layout])
-            layout = steps[-1].before
-        return steps[::-1]
-
-    def _move(self, value: Value, step: Step, use: End) -> None:
-        versions = self.versions[value]
-        versions[step.after] = Buffer(value, step.after)
-        self.body.append(Move(step, (versions[step.before],), (versions[step.after],), use))
-
-
-@functools.lru_cache(maxsize=16384)
-def _reshard_tree(
-    have: tuple[Layout, ...], wanted: tuple[Layout, ...], mesh: MeshShape
-) -> dict[Layout, Step]:
-    """The step that makes each layout. One may be made first, for the others to be cut from."""
-
-    def cost(steps: Sequence[Step]) -> tuple[float, int]:
-        return sum(sent.bytes for step in steps for sent in estimate(step, mesh)), len(steps)
-
-    def tree(relay: Layout) -> dict[Layout, Step]:
-        made: dict[Layout, Step] = {}
-        for target in (relay, *wanted):
-            sources = (*have, *made)
-            steps = min((reshard_steps(source, target, mesh) for source in sources), key=cost)
-            made.update((step.after, step) for step in steps if step.after not in sources)
-        return made
-
-    relays = (have[0], *wanted, have[0].reduced()) if len(wanted) > 1 else have[:1]
-    return min(map(tree, relays), key=lambda made: cost(list(made.values())))
-
-
-def verify(schedule: Schedule) -> None:
-    """Every buffer has a valid Layout and is made before it is read. No sum is left owing."""
-    mesh = schedule.mesh
-    valid = functools.cache(lambda layout, shape: layout.fault(shape, mesh))
-
-    def check(block: Block) -> None:
-        ready = set(block.inputs)
-        for instruction in block.body:
-            where = instruction.op if isinstance(instruction, Run) else instruction.step.kind
-            if not ready.issuperset(instruction.inputs):
-                raise _bug(f"{where} reads a value before it is made")
-            ready.update(instruction.outputs)
-            for region in instruction.regions if isinstance(instruction, Run) else ():
-                check(region)
-        for buffer in ready:
-            if fault := valid(buffer.layout, buffer.value.shape):
-                maker = buffer.value.producer or buffer.value.name
-                raise _bug(
-                    f"{buffer.value} from {maker} has the layout {buffer.layout}, but {fault}"
-                )
-
-    check(schedule.root)
-    if any(buffer.layout.pending for buffer in (*schedule.root.inputs, *schedule.root.outputs)):
-        raise _bug("an argument or a result is a partial sum")
-
-
-def _bug(what: str) -> AutoparError:
-    return AutoparError(f"The plan is invalid: {what}. Check any rule of your own with check_rule.")
+def map_blocks(block: Block, rewrite: Callable[[Block], Block]) -> Block:
+    """Rewrites a block and every region within it, the innermost first."""
+    body = [
+        each._replace(regions=tuple(map_blocks(region, rewrite) for region in each.regions))
+        if isinstance(each, Run) and each.regions
+        else each
+        for each in block.body
+    ]
+    return rewrite(block._replace(body=body))

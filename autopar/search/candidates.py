@@ -11,7 +11,7 @@ import numpy as np
 from autopar.cost.objectives import Objective
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
-from autopar.search.folding import is_small
+from autopar.search.folding import can_be_exact
 from autopar.search.roles import Roles
 from autopar.solver.problem import Costs
 from autopar.spmd.graph import Graph, Node, pin_of
@@ -28,7 +28,8 @@ class Options(NamedTuple):
 class Candidates:
     def __init__(self, graph: Graph, objective: Objective) -> None:
         self.mesh, self.objective = graph.mesh, objective
-        self._orders = _axis_orders(graph)
+        self.exact = can_be_exact(graph)
+        self._orders = _axis_orders(graph, self.exact)
         self._listed: dict[object, tuple[Choice, ...]] = {}
         self._options: dict[object, Options] = {}
         self._priced: dict[tuple[int, Choice], tuple[Placement, float] | None] = {}
@@ -121,13 +122,13 @@ def _slots(node: Node) -> int:
     return len(node.signature.factors) + len(node.signature.linear)
 
 
-def _axis_orders(graph: Graph) -> list[Axes]:
-    """The orders in which axes may share a dimension: for a large graph, the mesh's and pins'.
+def _axis_orders(graph: Graph, exact: bool) -> list[Axes]:
+    """The orders in which axes may share a dimension: all, or else the mesh's and the pins'.
 
     The others multiply the choices, and most only mirror one of these.
     """
     axes = graph.mesh.axes
-    if is_small(graph) and len(axes) <= 3:
+    if exact and len(axes) <= 3:
         return list(itertools.permutations(axes))
     pins = (pinned[0] for node in graph.nodes if (pinned := pin_of(node)))
     unusual = (d for pin in pins for d in pin.layout.dims if d != graph.mesh.ordered(d))

@@ -3,37 +3,52 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
+from autopar.effort import EFFORT
 from autopar.search.roles import Roles
 from autopar.spmd.graph import Graph, Node, pin_of
 
-_SMALL = 150  # nodes
 _CONTEXT = 2  # how many steps away a difference still tells two heavy ops apart
 
 
-def is_small(graph: Graph) -> bool:
-    """Whether each node decides for itself, so that the search is exact."""
-    return len(graph.nodes) <= _SMALL
+class _Groups:
+    """Union-find, in which a group is known by its least member."""
 
+    def __init__(self, count: int) -> None:
+        self._leader = list(range(count))
 
-def fold(graph: Graph, roles: Sequence[Roles]) -> list[int]:
-    """The number of each node's decision."""
-    if is_small(graph):
-        return list(range(len(graph.nodes)))
-    leader = list(range(len(graph.nodes)))
-
-    def find(index: int) -> int:
+    def find(self, index: int) -> int:
+        leader = self._leader
         while leader[index] != index:
             leader[index] = index = leader[leader[index]]
         return index
 
+    def join(self, a: int, b: int) -> None:
+        low, high = sorted((self.find(a), self.find(b)))
+        self._leader[high] = low
+
+
+def can_be_exact(graph: Graph) -> bool:
+    """Whether each node can decide for itself. Scalars have no layout, so they join nothing."""
+    parts = _Groups(len(graph.nodes))
+    for value, (maker, _) in graph.made_by.items():
+        for user, _ in graph.used_by[value] if value.ndim else ():
+            parts.join(maker.index, user.index)
+    sizes = Counter(parts.find(node.index) for node in graph.nodes if node.signature.factors)
+    most = EFFORT.exact_nodes
+    return max(sizes.values(), default=0) <= most and sizes.total() <= 10 * most
+
+
+def fold(graph: Graph, roles: Sequence[Roles]) -> list[int]:
+    """The number of each node's decision."""
+    groups = _Groups(len(graph.nodes))
     first: dict[int, int] = {}
     pairs = [(i, first.setdefault(colour, i)) for i, colour in enumerate(_repeats(graph, roles))]
     for a, b in (*pairs, *_elementwise_runs(graph, roles)):
-        low, high = sorted((find(a), find(b)))
-        leader[high] = low
-    return _numbered(map(find, range(len(leader))))
+        groups.join(a, b)
+    return _numbered(map(groups.find, range(len(graph.nodes))))
 
 
 def _numbered(keys: Iterable[Hashable]) -> list[int]:

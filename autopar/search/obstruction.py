@@ -6,8 +6,7 @@ from collections import Counter
 
 from autopar.cost.forecast import sent_by
 from autopar.program.ir import Value
-from autopar.schedule.ir import Move, Schedule
-from autopar.search.folding import is_small
+from autopar.schedule.ir import Move, Run, Schedule
 from autopar.spmd.graph import Graph
 
 _NEGLIGIBLE = 0.05  # of the bytes sent over an axis
@@ -17,7 +16,9 @@ def obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
     """Axes over which much is sent besides the sums that splitting them has to leave."""
     total: Counter[str] = Counter()
     avoidable: Counter[str] = Counter()
-    for instruction, times in schedule.walk():
+    senders: list[tuple[Run | Move, int]] = [*schedule.moves()]
+    senders += ((each, times) for each, times in schedule.walk() if isinstance(each, Run))
+    for instruction, times in senders:
         for sent in sent_by(instruction, schedule):
             sizes = dict.fromkeys(sent.axes, round(sent.bytes * times))
             total.update(sizes)
@@ -30,16 +31,13 @@ def obstructed_axes(schedule: Schedule) -> tuple[str, ...]:
 
 
 def _is_wasteful(schedule: Schedule, move: Move) -> bool:
-    """A sum in the middle of the work, as tensor parallelism leaves, may cost more than gathering.
-
-    In a small graph, where a reader expects the textbook plan, only if it outweighs its operands.
-    """
+    """Whether a sum in the middle of the work is larger than the operands that it comes from."""
     graph, value = schedule.graph, move.inputs[0].value
     maker = graph.made_by[value].node
     while maker.role == "op" and not maker.signature.flops and maker.op.operands:
         maker = graph.made_by[max(maker.op.operands, key=lambda x: x.nbytes)].node
     larger = value.size >= sum(operand.size for operand in maker.op.operands)
-    suspect = bool(maker.signature.flops) and (larger or not is_small(graph))
+    suspect = bool(maker.signature.flops) and larger
     return suspect and _feeds_heavy_op(graph, value)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,20 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar import solver
-from autopar.cost.objectives import local_bytes
+from autopar.effort import EFFORT
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
 from autopar.search.candidates import Candidates, Options
-from autopar.search.folding import fold, is_small
+from autopar.search.folding import fold
 from autopar.search.roles import Roles
 from autopar.solver.problem import Costs
-from autopar.spmd.graph import Graph, Node
+from autopar.spmd.graph import Graph, Node, local_bytes
 from autopar.spmd.placement import Choice, Placement
-
-_ALL_AXES_AT_ONCE = 3_000_000  # table entries; above this, two axes move while the others hold
-_CLOSE_ENOUGH = 5e-3  # of the avoidable cost, for a graph too large to be solved exactly
-_PROGRESS = 1e-3  # of the cost; sweeps stop when they gain less
-_MOST_SWEEPS = 2
 
 # How many of an array (numbered through operands, then results) of a node hold scarce memory.
 Scarce = Mapping[tuple[Node, int], float]
@@ -50,7 +45,7 @@ class Link(NamedTuple):
     sharing: tuple[Terminal, ...]  # these may share one reshard
     alone: tuple[Terminal, ...]
     nbytes: int
-    trips: int
+    trips: float
 
 
 @dataclass(frozen=True)
@@ -62,11 +57,10 @@ class Answer:
 class Search:
     def __init__(self, graph: Graph, roles: Sequence[Roles], candidates: Candidates) -> None:
         self.graph, self.candidates = graph, candidates
-        self._member = [
-            Member(d, node.kind) for d, node in zip(fold(graph, roles), graph.nodes, strict=True)
-        ]
+        decisions = range(len(graph.nodes)) if candidates.exact else fold(graph, roles)
+        self._member = [Member(d, n.kind) for d, n in zip(decisions, graph.nodes, strict=True)]
         self._example: dict[Member, Node] = {}
-        self._runs: Counter[Member] = Counter()
+        self._runs: defaultdict[Member, float] = defaultdict(float)
         self._leaders: list[Node] = []
         for member, node in zip(self._member, graph.nodes, strict=True):
             self._example.setdefault(member, node)
@@ -75,14 +69,15 @@ class Search:
                 self._leaders.append(node)
         self._roles = [roles[node.index] for node in self._leaders]
         self._links = self._count_links()
+        self._most_relays = sum(len(link.sharing) for link in self._links)
 
     def solve(
         self, scarce: Scarce | None = None, price: float = 0.0, start: Answer | None = None
     ) -> Answer:
         """The cheapest answer when each byte of `scarce` memory costs `price`."""
-        groups = self._axis_groups()
+        groups, exact = self._axis_groups(), self.candidates.exact
         best, energy, unimproved = start, math.inf, 0
-        for axes in groups * (1 if start or len(groups) == 1 else _MOST_SWEEPS):
+        for axes in groups * (1 if start or len(groups) == 1 else EFFORT.sweeps):
             held = best.choices if best and len(groups) > 1 else [None] * len(self._leaders)
             domains = [
                 self.candidates.choices(node, roles, axes, choice)
@@ -91,9 +86,9 @@ class Search:
             problem, weights = self._problem(domains), self._weights(domains, scarce or {})
             plain = dict(problem.costs)
             problem.costs.update({d: plain[d] + price * weight for d, weight in weights.items()})
-            labels = solver.minimise(problem, 0.0 if is_small(self.graph) else _CLOSE_ENOUGH)
+            labels = solver.minimise(problem, 0.0 if exact else EFFORT.close_enough)
             found = problem.energy(labels)
-            unimproved = unimproved + 1 if found > energy * (1 - _PROGRESS) else 0
+            unimproved = unimproved + 1 if found > energy * (1 - EFFORT.sweep_gain) else 0
             if found < energy:
                 problem.costs.update(plain)
                 best, energy = self._answer(domains, labels, problem), found
@@ -132,7 +127,7 @@ class Search:
 
     def _variable(self, decision: int) -> int:
         """Numbered in program order, with room after each for the relays of its results."""
-        return decision * (len(self._links) + 1)
+        return decision * (self._most_relays + 1)
 
     def _count_links(self) -> Counter[Link]:
         links: Counter[Link] = Counter()
@@ -151,7 +146,7 @@ class Search:
     def _axis_groups(self) -> list[Axes]:
         axes = self.graph.mesh.axes
         sizes = (math.prod(len(allowed) for _, allowed in roles.allowed) for roles in self._roles)
-        if len(axes) <= 2 or sum(size**2 for size in sizes) <= _ALL_AXES_AT_ONCE:
+        if len(axes) <= 2 or sum(size**2 for size in sizes) <= EFFORT.all_axes_at_once:
             return [axes]
         return list(itertools.combinations(sorted(axes, key=lambda a: -self.graph.mesh[a]), 2))
 
@@ -188,18 +183,23 @@ class Search:
             member, array = terminal
             return variable(member.decision), options[member].layouts[array]
 
-        for number, (link, count) in enumerate(self._links.items(), 1):
+        numbers = itertools.count(1)
+        for link, count in self._links.items():
             source = end(link.source)
             if len(source[1]) == 1 and not source[1][0].used_axes:
                 continue  # a whole value can be cut to any layout for nothing
             sharing = [user for user in dict.fromkeys(map(end, link.sharing)) if user != source]
             pairs = [(source, end(terminal)) for terminal in link.alone]
             if len(sharing) > 1:
-                # Users that want the same layout pay for it once, by drawing on one relay.
+                # Users that want the same layout pay for it once, by drawing on one relay. In an
+                # exact search the relays form a chain, so that later users can share another.
                 layouts = tuple(dict.fromkeys(itertools.chain(source[1], *(u[1] for u in sharing))))
-                relay = (source[0] + number, layouts)
-                problem.add_variable(relay[0], np.zeros(len(layouts)))
-                pairs += [(source, relay), *((relay, user) for user in sharing)]
+                chained = self.candidates.exact and len(sharing) > 3
+                relay = source
+                for users in [[user] for user in sharing] if chained else [sharing]:
+                    earlier, relay = relay, (source[0] + next(numbers), layouts)
+                    problem.add_variable(relay[0], np.zeros(len(layouts)))
+                    pairs += [(earlier, relay), *((relay, user) for user in users)]
             else:
                 pairs += [(source, user) for user in sharing]
             for (i, sources), (j, targets) in pairs:

@@ -10,11 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autopar.effort import EFFORT
 from autopar.solver.problem import Costs, Labels, Problem
-
-_MOST_ROUNDS = 12
-_SWEEPS_PER_ROUND = 3
-_STALLED = 0.05  # a round that closes less of the gap than this is the last
 
 
 class Relaxation(NamedTuple):
@@ -61,14 +58,14 @@ def relax(problem: Problem, tolerance: float) -> Relaxation:
 
     best: Labels = {}
     energy = gap = np.inf
-    for _ in range(_MOST_ROUNDS):
-        for _ in range(_SWEEPS_PER_ROUND):
+    for _ in range(EFFORT.message_rounds):
+        for _ in range(EFFORT.sweeps_per_round):
             sweep(order, earlier, later)
             bound = sweep(order[::-1], later, earlier)
         labels = decode()
         if (found := problem.energy(labels)) < energy:
             best, energy = labels, found
-        stalled, gap = energy - bound > (1 - _STALLED) * gap, energy - bound
+        stalled, gap = energy - bound > (1 - EFFORT.stalled) * gap, energy - bound
         if gap <= tolerance * energy or stalled:
             break
     return Relaxation(best, gap, beliefs)

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from autopar.effort import EFFORT
+
 Costs = NDArray[np.float64]
 Labels = dict[int, int]
-
-_LARGEST_ELIMINATION = 1_000_000  # elements of the three-way table that one elimination builds
 
 
 class Problem:
@@ -77,7 +77,7 @@ class Reduced:
         count, near = len(self.core.costs[i]), list(self.core.tables[i].values())
         if count == 1 or len(near) < 2:
             return True
-        return len(near) == 2 and near[0].size * near[1].shape[1] <= _LARGEST_ELIMINATION
+        return len(near) == 2 and near[0].size * near[1].shape[1] <= EFFORT.largest_elimination
 
     def _remove(self, i: int) -> None:
         core = self.core

@@ -7,12 +7,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from autopar.effort import EFFORT
 from autopar.solver import mip
 from autopar.solver.messages import Relaxation, relax
 from autopar.solver.problem import Costs, Labels, Problem, Reduced
-
-_SOLVED_WHOLE = 40_000  # table entries up to which HiGHS gets every label, and so proves the best
-_SHORTLISTED = 8_000  # table entries that it gets otherwise
 
 
 def minimise(problem: Problem, tolerance: float = 0.0) -> Labels:
@@ -39,8 +37,12 @@ def minimise_within(problem: Problem, weights: Mapping[int, Costs], budget: floa
 def _close_gap(core: Problem, relaxation: Relaxation, *, exact: bool) -> Labels:
     """A small problem goes to HiGHS whole. Of a large one, it relaxes the likeliest labels, and the
     few that it then mixes make a small problem."""
-    whole = exact and core.size() <= _SOLVED_WHOLE
-    count = _SOLVED_WHOLE if whole else max(math.isqrt(_SHORTLISTED // len([*core.edges()])), 2)
+    whole = exact and core.size() <= EFFORT.solved_whole
+    count = (
+        EFFORT.solved_whole
+        if whole
+        else max(math.isqrt(EFFORT.shortlisted // len([*core.edges()])), 2)
+    )
     kept = {
         i: sorted({relaxation.labels[i], *belief.argsort(kind="stable")[:count].tolist()})
         for i, belief in relaxation.beliefs.items()
@@ -60,7 +62,7 @@ def _close_gap(core: Problem, relaxation: Relaxation, *, exact: bool) -> Labels:
 def _polish(problem: Problem, labels: Labels) -> Labels:
     """Single moves settle the ties that are too fine for the steps before."""
     labels, pending = dict(labels), sorted(problem.costs)
-    for _ in range(20 * len(pending)):
+    for _ in range(EFFORT.polish_visits * len(pending)):
         if not pending:
             break
         i = pending.pop()

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin
 from autopar.program.ir import Op, Program, Value
@@ -14,7 +15,20 @@ from autopar.spmd.rule import FALLBACK, OpTraits, Port, RuleTable, Slot, signatu
 from autopar.spmd.signature import Dims, Signature, signature
 from autopar.spmd.site import Site
 
-_GUESSED_TRIPS = 8  # of a while loop: enough that work is rather done outside it
+# Of a loop whose length is not known: enough that work is rather done outside it.
+ASSUMED_TRIPS = 8
+
+
+def expected_runs(op: Op, traits: OpTraits) -> float:
+    """How often each region runs for one run of its op. Branches are taken to be equally likely."""
+    if traits.alternatives:
+        return 1 / len(op.regions)
+    trips = traits.trips(op) if traits.trips else 1
+    return ASSUMED_TRIPS if trips is None else trips
+
+
+def local_bytes(value: Value, layout: Layout, mesh: MeshShape) -> int:
+    return value.nbytes // mesh.ways(layout.split_axes)
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,7 @@ class Node:
     traits: OpTraits
     signature: Signature
     kind: int  # equal for nodes that have the same placements at the same costs
-    trips: int
+    trips: float  # how often it is expected to run
     is_fallback: bool = False
     stays_split: bool = False
 
@@ -63,14 +77,19 @@ class Graph:
         rules: RuleTable,
         mesh: MeshShape,
         like: Graph | None = None,
+        saves_memory: bool = False,
     ) -> None:
-        """A graph `like` another numbers its kinds the same, so that they can share caches."""
+        """A graph `like` another numbers its kinds the same, so that they can share caches.
+
+        One that `saves_memory` has holds, and is scheduled for a low peak before speed.
+        """
+        self.saves_memory = saves_memory
         self.program, self.boundary, self.rules, self.mesh = program, boundary, rules, mesh
         self.nodes: list[Node] = []
         self.made_by: dict[Value, End] = {}
         self.used_by: dict[Value, list[End]] = {}
         self.reader: dict[Slot, End] = {}
-        self.trips_of: dict[Value, int] = {}
+        self.trips_of: dict[Value, float] = {}
         self._kinds: dict[Hashable, tuple[int, Signature]] = like._kinds if like else {}
         self._add_inputs()
         self._add_block(program, 1)
@@ -94,7 +113,7 @@ class Graph:
             start = Op("argument", [], [], result_pin=pin)
             self._add_port("argument", Port(tuple(sources), (value,), reduced=True), start, 1)
 
-    def _add_block(self, block: Program, trips: int) -> None:
+    def _add_block(self, block: Program, trips: float) -> None:
         self.trips_of.update(dict.fromkeys(block.inputs, trips))
         for op in block.ops:
             self.trips_of.update(dict.fromkeys(op.results, trips))
@@ -103,11 +122,8 @@ class Graph:
             if traits.ports:
                 for port in traits.ports(op):
                     self._add_port("port", port, Op(op.name, [], [], origin=op.origin), trips)
-                repeats = traits.trips(op) if traits.trips else 1
                 for region in op.regions:
-                    self._add_block(
-                        region, trips * (_GUESSED_TRIPS if repeats is None else repeats)
-                    )
+                    self._add_block(region, trips * expected_runs(op, traits))
                 continue
             key = op.kind()
             if key not in self._kinds:
@@ -117,7 +133,7 @@ class Graph:
             self._add(node, [(op, position) for position in range(len(op.operands))])
 
     def _add_port(
-        self, role: Literal["port", "argument", "result"], port: Port, op: Op, trips: int
+        self, role: Literal["port", "argument", "result"], port: Port, op: Op, trips: float
     ) -> None:
         # Assigned, not passed to Op(), so that the values keep their true producers.
         op.operands = [_read(slot) for slot in port.sources]

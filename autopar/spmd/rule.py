@@ -64,6 +64,7 @@ class OpTraits(NamedTuple):
     cheap: bool = False  # made again for each consumer, in the layout that it wants
     stateful: bool = False  # two calls differ, though JAX lists no effect for it
     aliases: bool = False  # each result is its operand's own memory
+    holds: bool = False  # it keeps its operand for the backward pass, in a layout of its own
     pointwise: bool = False  # in a large graph, it may share one decision with its like
     fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory
 

@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh
 
 from autopar.api.custom import backward_of
-from autopar.cost.objectives import exchanged
+from autopar.cost.prices import exchanged
 from autopar.errors import AutoparError
 from autopar.exchange import device
 from autopar.exchange.transfer import Kind, transfer

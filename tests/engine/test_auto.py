@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.cost.forecast import totals
 from autopar.cost.machine import Machine
-from autopar.schedule.ir import Schedule
+from autopar.schedule.builder import write
 from autopar.search.folding import fold
 from autopar.search.roles import any_roles
 from autopar.spmd.placement import every_placement
@@ -65,7 +65,7 @@ def test_equals_brute_force_on_small_graphs(fn, shapes, sizes, in_specs, out_spe
         return every_placement(node.signature, graph.mesh, roles if first else None)
 
     everything = itertools.product(*map(open_to, graph.nodes))
-    best = min(totals(Schedule(graph, each), plan._machine).seconds for each in everything)
+    best = min(totals(write(graph, each), plan._machine).seconds for each in everything)
     assert plan.step_seconds == pytest.approx(best, rel=1e-5)
 
 

@@ -29,7 +29,7 @@ def test_the_screen_has_the_forecasts():
     assert "8 x v5e (data=2,model=4)" in text and "forecasts" in text
     assert f"{format_seconds(plan.step_seconds)} with no overlap" in text
     assert f"{format_seconds(plan.overlapped_seconds)} with full overlap" in text
-    assert f"{format_bytes(plan.peak_bytes)} of 16.0 GiB" in text
+    assert f"{format_bytes(plan.peak_bytes)} of 15.7 GiB" in text
     assert f"Sent     {format_bytes(plan.wire_bytes)}: model" in text
     assert f"completes the partial sum from layer_*/dot_general at {LAYER}" in text
     assert re.search(r"3x +float32\[16,64\] +\[_, model\] +params/layers/\*/up\n", text)

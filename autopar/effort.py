@@ -1,0 +1,35 @@
+"""Every limit on how hard the planner works. None changes what a plan costs or what a pin means.
+
+All are counts, never times, so equal problems get equal plans on every host.
+"""
+
+from typing import NamedTuple
+
+
+class Effort(NamedTuple):
+    # The search is exact while no connected part of a graph has more nodes with a choice than this,
+    # and the whole not ten times as many. Beyond that, like nodes share one decision.
+    exact_nodes: int = 150
+    close_enough: float = 5e-3  # of the avoidable cost, where the search is not exact
+    # Table entries up to which all mesh axes move at once. Above it two move while the others hold.
+    all_axes_at_once: int = 3_000_000
+    sweeps: int = 2  # over all pairs of axes
+    sweep_gain: float = 1e-3  # of the cost: sweeps stop when they gain less
+
+    # Under a binding memory limit: how often the smallest plan is sought again, with the last peak
+    # priced too; how many prices of memory are tried; and how many mixtures of two plans.
+    peaks: int = 4
+    prices: int = 5
+    blends: int = 3
+
+    largest_elimination: int = 1_000_000  # elements of the table that removing a variable builds
+    message_rounds: int = 12
+    sweeps_per_round: int = 3
+    stalled: float = 0.05  # a round of messages that closes less of the gap than this is the last
+    solved_whole: int = 40_000  # table entries up to which HiGHS gets every label, and so proves
+    shortlisted: int = 8_000  # table entries that it gets otherwise
+    branch_nodes: int = 200  # of its branch and bound
+    polish_visits: int = 20  # for each variable, on average
+
+
+EFFORT = Effort()
