@@ -5,6 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
+# JAX 0.10 gives cuDNN the offsets of packed keys as if they had as many heads as the queries.
+CUDNN_PACKS_GROUPED_HEADS = jax.__version_info__ >= (0, 12, 1)
+
 
 def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""

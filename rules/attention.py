@@ -18,19 +18,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import Mesh
 
 from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
+from autopar.layouts.devices import compiles_only
+from autopar.layouts.mesh import AnyMesh
 from autopar.ops.attention import primitives
-from autopar.ops.attention.kernels import kernel_for
-from autopar.ops.attention.mask import Mask, mask_of
-from autopar.ops.primitive import widened
+from autopar.ops.attention.call import Call, call_of
+from autopar.ops.attention.choice import MOST_ROUNDS, choose, scratch_bytes, suits_cudnn, target_of
+from autopar.ops.attention.mask import NO_KEY, mask_of
+from autopar.ops.primitive import bind, widened
 from autopar.program.ir import Op
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature
 from autopar.spmd.site import Site
 
+OnChunk = Callable[[Any, Array, Array], Any]  # (hops so far, k, v) -> the op's results
 _SAVED = 3  # the backward op also takes out, lse and dout
 
 
@@ -80,30 +85,43 @@ def _local(site: Site, q: Array, k: Array, v: Array, *rest: Array) -> Sequence[A
     if not site.axes("ring") + site.axes("query"):
         results: Sequence[Array] = site.bind(q, k, v, *rest)
     elif backward:
-        results = _ring_backward(site, _masks(site, rest[:-_SAVED]), q, k, v, *rest[-_SAVED:])
+        results = _ring_backward(
+            site, _on_chunks(site, rest[:-_SAVED], q, *rest[-_SAVED:]), q, k, v
+        )
     else:
-        results = _ring_forward(site, _masks(site, rest), q, k, v)
+        results = _ring_forward(site, _on_chunks(site, rest, q), q, k, v)
     if own is None or not backward:
         return results
     dq, *rows = results
     return [dq, *(jnp.zeros(shape, d.dtype).at[..., own, :].add(d) for d in rows)]
 
 
-def _masks(site: Site, operands: Sequence[Array]) -> Callable[[Any], Mask]:
-    """The mask between this device's queries and the keys that it holds after so many hops."""
+def _has_diagonal(site: Site) -> bool:
+    """Whether causality matters only in a device's own chunk: any other is all past or future."""
+    q, k = (value.shape[-3] for value in site.op.operands[:2])
+    dense = site.op.name.removesuffix("_grad") == "flash_attention"
+    return dense and site.op.params["causal"] and q == k and not site.axes("query")
+
+
+def _on_chunks(site: Site, masks: Sequence[Array], q: Array, *saved: Array) -> OnChunk:
+    """The op, or its gradient, on this device's queries and the keys it holds after some hops."""
     *batch, q_tokens, _, _ = site.operand_shape(0)
     k_tokens, dim = site.operand_shape(1)[-3], len(batch)
     lengths = (value.shape[-3] for value in site.op.operands[:2])
-    whole = mask_of(site.op.name, operands, batch, *lengths)
-    queries = [
-        lax.dynamic_slice_in_dim(x, site.operand_offset(dim), q_tokens, dim) for x in whole[:2]
-    ]
+    whole, own = mask_of(site.op.name, masks, batch, *lengths), site.operand_offset(dim)
+    segment, position = (lax.dynamic_slice_in_dim(x, own, q_tokens, dim) for x in whole[:2])
+    primitive = primitives.chunk_attention_grad_p if saved else primitives.chunk_attention_p
+    diagonal = _has_diagonal(site)
+    params = {"scale": site.op.params["scale"], "causal": site.op.params["causal"] and not diagonal}
 
-    def after(hops: Any) -> Mask:
+    def after(hops: Array | int, k: Array, v: Array) -> Any:
+        if diagonal and isinstance(hops, int):  # the first chunk, which is the device's own
+            return site.bind(q, k, v, *[segment] * len(masks), *saved)
         start = (site.operand_offset(dim, 1) - hops * k_tokens) % site.op.operands[1].shape[-3]
-        return Mask(
-            *queries, *(lax.dynamic_slice_in_dim(x, start, k_tokens, dim) for x in whole[2:])
-        )
+        keys = lax.dynamic_slice_in_dim(whole.k_segment, start, k_tokens, dim)
+        if diagonal:
+            keys = jnp.where(start < own, keys, NO_KEY)
+        return bind(primitive, q, k, v, segment, position - start, keys, *saved, **params)
 
     return after
 
@@ -115,13 +133,9 @@ def _pass_on(site: Site, arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def _options(site: Site) -> dict[str, Any]:
-    return {name: site.op.params[name] for name in ("scale", "causal")}
-
-
-def _ring_forward(site: Site, masks: Callable[[Any], Mask], q: Array, *kv: Array) -> list[Array]:
+def _ring_forward(site: Site, on_chunk: OnChunk, q: Array, *kv: Array) -> list[Array]:
     def attend(hops: Any, k: Array, v: Array) -> tuple[Array, Array]:
-        out, lse = primitives.forward(q, k, v, masks(hops), **_options(site))
+        out, lse = on_chunk(hops, k, v)
         return out.astype(widened(q.dtype)), lse
 
     def hop(hops: Array, state: Any) -> Any:
@@ -138,14 +152,11 @@ def _ring_forward(site: Site, masks: Callable[[Any], Mask], q: Array, *kv: Array
     return [state[0][0].astype(q.dtype), state[0][1]]
 
 
-def _ring_backward(
-    site: Site, masks: Callable[[Any], Mask], q: Array, k: Array, v: Array, *saved: Array
-) -> list[Array]:
+def _ring_backward(site: Site, on_chunk: OnChunk, q: Array, k: Array, v: Array) -> list[Array]:
     """The gradients of K and V travel with their chunk, and one last hop brings them home."""
 
     def shares(hops: Any, k: Array, v: Array) -> list[Array]:
-        grads = primitives.backward(q, k, v, masks(hops), *saved, **_options(site))
-        return [grad.astype(widened(q.dtype)) for grad in grads]
+        return [grad.astype(widened(q.dtype)) for grad in on_chunk(hops, k, v)]
 
     def hop(hops: Array, state: list[Array]) -> list[Array]:
         dq, (dk, dv, k, v) = state[0], _pass_on(site, state[1:])
@@ -177,21 +188,58 @@ def _exchange(site: Site) -> list[Transfer]:
     return [site.sends("collective-permute", "ring", size) for size in sizes]
 
 
-def _kernel(site: Site, platform: str) -> str:
+def _calls(site: Site) -> list[Call]:
+    """What one device gives its kernels: in a ring, maybe one thing at first and then another."""
     shapes = [site.operand_shape(i) for i in range(len(site.op.operands))]
     shapes[1] = shapes[2] = _local_key_shape(site)
     types = [
         jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, site.op.operands, strict=True)
     ]
-    name = site.op.name
-    if site.axes("ring") + site.axes("query"):
-        name = "masked_attention" + "_grad" * _is_backward(site.op)
-    kernel, reason = kernel_for(platform, name, types, site.op.params)
-    return kernel + " in a ring" * bool(site.axes("ring")) + (f" ({reason})" if reason else "")
+    call = call_of(site.op.name, types, site.op.params["causal"])
+    if not site.axes("ring") + site.axes("query"):
+        return [call]
+    chunk = call._replace(op="chunk_attention", plain=False, bounds=0)
+    return [call, chunk._replace(causal=False)] if _has_diagonal(site) else [chunk]
+
+
+def _kernel(site: Site, platform: str, mesh: AnyMesh) -> str:
+    offline = isinstance(mesh, Mesh) and compiles_only(mesh.devices.flat[0])
+    target = target_of(platform, mesh.abstract_mesh.abstract_device, offline)
+    call = _calls(site)[-1]
+    choice = choose(call, target)
+    notes = [choice.reason] if choice.reason else []
+    if choice.second == "pallas":
+        notes.append(f"pallas for rows of over {MOST_ROUNDS * choice.packed} segments")
+    if platform == "cuda" and not target.capability and suits_cudnn(call):
+        notes.append(
+            "cudnn on a live GPU" if suits_cudnn(call, False) else "cudnn on a live Hopper"
+        )
+    where = " in a ring" * bool(site.axes("ring"))
+    return choice.kernel + where + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def _scratch(site: Site, platform: str) -> int:
+    calls, q = _calls(site), math.prod(site.operand_shape())
+    narrow, kv = site.op.operands[0].itemsize, 2 * math.prod(_local_key_shape(site))
+    held = max(scratch_bytes(call, platform) for call in calls)
+    if site.axes("group"):  # this device's own K/V heads, and their gradients
+        held += kv * narrow * (1 + _is_backward(site.op))
+    if site.axes("ring"):  # a chunk arriving and one leaving, a hop's results, and their wide sums
+        results, moving = (q + kv, kv) if _is_backward(site.op) else (q, 0)
+        held += (2 * kv + results) * narrow + (results + moving) * max(narrow, 4)
+    return held
 
 
 def _rule(notation: str, call: Callable[..., Any]) -> Rule:
-    return builtin(notation, _derive, local=_local, exchange=_exchange, kernel=_kernel, call=call)
+    return builtin(
+        notation,
+        _derive,
+        local=_local,
+        exchange=_exchange,
+        kernel=_kernel,
+        scratch=_scratch,
+        call=call,
+    )
 
 
 def _gradient_of(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -108,7 +108,7 @@ class Plan:
         schedule = self._schedule
         runs = (run for run, _ in schedule.walk() if isinstance(run, Run))
         return {
-            run.op.path: kernel(schedule.site(node), self.hardware.platform)
+            run.op.path: kernel(schedule.site(node), self.hardware.platform, self.mesh)
             for run in runs
             if (node := run.node) and (kernel := run.traits.kernel)
         }

@@ -52,7 +52,9 @@ class OpTraits(NamedTuple):
     local: Callable[..., Any] | None = None  # (site, *operands); by default the op itself
     exchange: Callable[[Site], list[Transfer]] | None = None  # what `local` sends
     allows: Callable[[Site], bool] | None = None  # limits that the factors cannot express
-    kernel: Callable[[Site, str], str] | None = None  # which kernel runs on a platform
+    kernel: Callable[[Site, str, AnyMesh], str] | None = None  # which kernel runs on a platform
+    # Bytes that one device of a platform holds while the op runs, beyond operands and results.
+    scratch: Callable[[Site, str], int] | None = None
     rewrite: Rewrite | None = None  # to a form that splits better
     passes: tuple[Callable[[Program, Rewriter], None], ...] = ()  # rewrites of a whole block
     padding: Padding | None = None

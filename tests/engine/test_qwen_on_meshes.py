@@ -108,5 +108,7 @@ def test_the_whole_step_lowers_for_accelerators_with_their_kernels(hardware, cal
     parallel = ap.parallelize(step, mesh, in_specs=specs, hardware=hardware, donate_argnums=0)
     kernels = parallel.plan(*args).kernels
     assert len(kernels) == 4
-    assert all(kernel in ("pallas", "splash") for kernel in kernels.values())
+    assert set(kernels.values()) == {
+        "splash" if hardware == "v5p" else "pallas (cudnn on a live GPU)"
+    }
     assert parallel.lower(*args).as_text().count(call) >= 4

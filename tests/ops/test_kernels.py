@@ -11,14 +11,14 @@ from jax.sharding import PartitionSpec as P
 
 from autopar import AutoparWarning, ops
 from autopar.ops import attention
-from autopar.ops.attention import blockwise, kernel_for, kernels, library, mask_of, triton
+from autopar.ops.attention import blockwise, kernel_for, mask_of, splash, triton
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 PALLAS = [partial(f, interpret=True) for f in (triton.forward, triton.backward)]
-SPLASH = [partial(f, interpret=True) for f in (library.splash_forward, library.splash_backward)]
+SPLASH = [partial(f, interpret=True) for f in (splash.forward, splash.backward)]
 BLOCKWISE = blockwise.forward, blockwise.backward
 # Segments that are empty on one side, longer on either side, and followed by padding.
 CU_Q = np.array([[0, 10, 10, 30, 190], [0, 129, 140, 140, 140]])
@@ -67,6 +67,7 @@ def check(kernel, qkv, op, mask_operands, seen, causal, chunks):
         pytest.param(PALLAS, 128, jnp.bfloat16, True, 1, id="pallas-128-bf16-causal"),
         pytest.param(PALLAS, 12, np.float32, False, 1, id="pallas-12"),
         pytest.param(SPLASH, 80, np.float32, False, 2, id="splash-80-chunks"),
+        pytest.param(SPLASH, 64, np.float32, True, 1, id="splash-64-causal"),
         pytest.param((attention.forward, attention.backward), 8, np.float32, True, 2, id="ring"),
     ],
 )
@@ -114,12 +115,13 @@ def lowered(f, platform, dim=80, dtype=jnp.bfloat16, sharding=None):
 
 
 CALLS = {"cuda": "@__gpu$xla.gpu.triton(", "tpu": "@tpu_custom_call("}
+KERNELS = {"cuda": 3, "tpu": 2}
 
 
 @pytest.mark.parametrize("platform", CALLS)
 @pytest.mark.parametrize(("f", "dim"), [(packed, 80), (causal_attention, 128)])
-def test_one_kernel_forward_and_two_backward(platform, f, dim):
-    assert lowered(f, platform, dim).count(CALLS[platform]) == 3
+def test_one_kernel_forward_and_one_or_two_backward(platform, f, dim):
+    assert lowered(f, platform, dim).count(CALLS[platform]) == KERNELS[platform]
 
 
 @pytest.mark.parametrize("platform", CALLS)
@@ -129,7 +131,7 @@ def test_kernels_lower_inside_shard_map_on_an_abstract_mesh(platform, kind, chec
     f = jax.shard_map(packed, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=check_vma)
     with jax.sharding.use_abstract_mesh(mesh):
         text = lowered(f, platform, 64, sharding=NamedSharding(mesh, spec))
-    assert text.count(CALLS[platform]) == 3
+    assert text.count(CALLS[platform]) == KERNELS[platform]
 
 
 @pytest.mark.parametrize("platform", CALLS)
@@ -138,7 +140,7 @@ def test_kernels_lower_under_a_mesh_that_is_set(platform):
     f = jax.shard_map(packed, in_specs=P("x"), out_specs=P("x"))
     with jax.set_mesh(mesh):
         text = lowered(f, platform, 64, sharding=NamedSharding(mesh, P("x")))
-    assert text.count(CALLS[platform]) == 3
+    assert text.count(CALLS[platform]) == KERNELS[platform]
 
 
 SPLIT = NamedSharding(AbstractMesh((2,), ("x",), (AxisType.Auto,)), P("x"))
@@ -160,9 +162,9 @@ def test_a_case_that_a_kernel_cannot_take_falls_back_and_says_why(f, platform, o
 def test_splash_does_not_run_forward_again_for_the_gradient():
     def gradients(q):
         mask = mask_of("flash_attention", (), (2,), TQ, TQ)
-        return library.splash_backward(q, q, q, mask, q, q[..., 0], q, scale=1.0, causal=True)
+        return splash.backward(q, q, q, mask, q, q[..., 0], q, scale=1.0, causal=True)
 
-    assert str(jax.make_jaxpr(gradients)(normal(2, TQ, 1, 64))).count("pallas_call[") == 2
+    assert str(jax.make_jaxpr(gradients)(normal(2, TQ, 1, 64))).count("pallas_call[") == 1
 
 
 def test_kernel_for():
@@ -170,22 +172,6 @@ def test_kernel_for():
     assert kernel_for("cpu", "flash_attention", qkv, causal) == ("blockwise", None)
     assert kernel_for("cuda", "flash_attn_unpadded", qkv + cu, causal) == ("pallas", None)
     assert kernel_for("tpu", "flash_attention", qkv, causal) == ("splash", None)
-    name, reason = kernel_for("tpu", "flash_attn_unpadded", qkv + cu, causal)
-    assert name == "blockwise" and "depends on the data" in reason
-
-
-def test_dense_attention_takes_cudnn_where_there_is_one(monkeypatch):
-    """With JAX's checks of the machine mocked. This shows the calls, not their values."""
-    square, causal = operands(64, jnp.bfloat16, TK), {"scale": 1.0, "causal": True}
-    assert kernel_for("cuda", "flash_attention", square, causal) == ("pallas", None)
-    cudnn = "jax._src.cudnn.fused_attention_stablehlo"
-    monkeypatch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91200)
-    monkeypatch.setattr(f"{cudnn}.check_compute_capability", lambda _: True)
-    monkeypatch.setattr(kernels, "_failure", kernels._failure.__wrapped__)  # no cached answers
-    assert kernel_for("cuda", "flash_attention", square, causal) == ("cudnn", None)
-    assert (
-        kernel_for("cuda", "flash_attention", [*square, np.zeros((2, TK))], causal)[0] == "pallas"
-    )
-    assert kernel_for("cuda", "flash_attention", operands(64, jnp.bfloat16), causal)[0] == "pallas"
-    text = lowered(ops.flash_attention, "cuda")
-    assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
+    assert kernel_for("tpu", "flash_attn_unpadded", qkv + cu, causal) == ("splash", None)
+    name, reason = kernel_for("tpu", "masked_attention", qkv + cu * 2, causal)
+    assert name == "blockwise" and "a Mask gives its own" in reason

@@ -28,6 +28,13 @@ def test_a_ring_of_packed_causal_sequences_forward_and_backward():
     assert total <= chunk * (2 * 7 + 2 * 7 + 2 * 8)  # K and V go round twice, their gradients once
 
 
+@pytest.mark.parametrize("ids", [None, np.arange(64)[None] // 5 % 3], ids=["dense", "scattered"])
+def test_a_causal_ring_forward_and_backward(ids):
+    q, k, v = floats(1, 64, 3, 8), floats(1, 64, 1, 8), floats(1, 64, 1, 8, seed=1)
+    attend = with_gradient(lambda q, k, v: causal(q, k, v, segment_ids=ids))
+    assert sent(attend, (q, k, v), (TOKENS,) * 3, TOKENS) <= k.nbytes // 8 * (4 * 7 + 2 * 8)
+
+
 def test_many_heads_swap_the_sequence_for_heads():
     x = jax.ShapeDtypeStruct((1, 64, 8, 8), np.float32)
     step = ap.parallelize(

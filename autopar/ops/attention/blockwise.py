@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from autopar.ops.attention.call import Call, round_up
 from autopar.ops.attention.mask import Mask, live_blocks, pad_mask, pad_tokens, visible
 from autopar.ops.primitive import widened
 
@@ -82,6 +83,19 @@ def backward(
         _from_blocks(dk.astype(k.dtype), tk),
         _from_blocks(dv.astype(v.dtype), tk),
     )
+
+
+def scratch(call: Call) -> int:
+    """Bytes of the operands cut into blocks, of the wide sums, and of a block's scores."""
+    q_block, k_block = _block(call.tq), _block(call.tk)
+    narrow, wide = call.dtype.itemsize, max(call.dtype.itemsize, 4)
+    q = call.batch * round_up(call.tq, q_block) * call.heads * call.dim
+    kv = 2 * call.batch * round_up(call.tk, k_block) * call.kv_heads * call.dim
+    rows = call.batch if (q_block, k_block) == (call.tq, call.tk) else 1
+    scores = rows * call.heads * q_block * k_block * wide
+    if call.gradient:  # The gradients' own memory holds the blocks of K and V until it is written.
+        return 2 * q * narrow + (q + kv) * wide + scores
+    return (q + kv) * narrow + q * wide + scores
 
 
 def _sweep(

@@ -30,13 +30,16 @@ def mask_of(op: str, operands: Sequence[Array], batch: Sequence[int], tq: int, t
     """The Mask of an attention op, or of its gradient, from the operands that follow q, k and v.
 
     Those are `(cu_q, cu_k)` for `flash_attn_unpadded`, `(segment_ids,)` or `()` for
-    `flash_attention`, and the Mask's own four for `masked_attention`.
+    `flash_attention`, and the Mask's own four for `masked_attention`. `chunk_attention` takes
+    the first three: in every op but `masked_attention`, a key's position is its index.
     """
     op = op.removesuffix("_grad")
     if op == "masked_attention":
         return Mask(*operands)
     q_index = jnp.broadcast_to(jnp.arange(tq, dtype=jnp.int32), (*batch, tq))
     k_index = jnp.broadcast_to(jnp.arange(tk, dtype=jnp.int32), (*batch, tk))
+    if op == "chunk_attention":
+        return Mask(operands[0], operands[1], operands[2], k_index)
     if op == "flash_attention":
         q_segment = operands[0] if operands else jnp.zeros_like(q_index)
         k_segment = operands[0] if operands else jnp.zeros_like(k_index)

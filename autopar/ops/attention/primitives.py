@@ -77,6 +77,8 @@ def _define_pair(op: str) -> tuple[Primitive, Primitive]:
 flash_attention_p, flash_attention_grad_p = _define_pair("flash_attention")
 flash_attn_unpadded_p, flash_attn_unpadded_grad_p = _define_pair("flash_attn_unpadded")
 masked_attention_p, masked_attention_grad_p = _define_pair("masked_attention")
+# Some queries against a run of consecutive keys, as in ring attention.
+chunk_attention_p, chunk_attention_grad_p = _define_pair("chunk_attention")
 
 
 def forward(

@@ -1,0 +1,38 @@
+"""An attention op on one device, as far as its shapes tell: what a kernel is chosen by."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SAVED = 3  # a gradient op also takes out, lse and dout
+
+
+class Call(NamedTuple):
+    op: str  # the forward op's name
+    gradient: bool
+    causal: bool
+    plain: bool  # no mask but causality
+    bounds: int  # the length of `cu_seqlens`, if the op has them
+    dtype: np.dtype[Any]
+    batch: int
+    tq: int
+    tk: int
+    heads: int
+    kv_heads: int
+    dim: int
+
+
+def call_of(name: str, operands: Sequence[Any], causal: bool) -> Call:
+    """The Call of the op of this name, from its operands' shapes and types."""
+    op, gradient = name.removesuffix("_grad"), name.endswith("_grad")
+    (*batch, tq, heads, dim), (tk, kv_heads, _) = operands[0].shape, operands[1].shape[-3:]
+    plain = op == "flash_attention" and len(operands) in (3, 3 + SAVED)
+    bounds = operands[3].shape[-1] if op == "flash_attn_unpadded" else 0
+    sizes = math.prod(batch), tq, tk, heads, kv_heads, dim
+    return Call(op, gradient, causal, plain, bounds, np.dtype(operands[0].dtype), *sizes)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
