@@ -27,7 +27,14 @@ from autopar.layouts.devices import compiles_only
 from autopar.layouts.mesh import AnyMesh
 from autopar.ops.attention import primitives
 from autopar.ops.attention.call import Call, call_of
-from autopar.ops.attention.choice import MOST_ROUNDS, choose, scratch_bytes, suits_cudnn, target_of
+from autopar.ops.attention.choice import (
+    MOST_ROUNDS,
+    choose,
+    is_old_gpu,
+    scratch_bytes,
+    suits_cudnn,
+    target_of,
+)
 from autopar.ops.attention.mask import NO_KEY, mask_of
 from autopar.ops.primitive import bind, widened
 from autopar.program.ir import Op
@@ -210,7 +217,7 @@ def _kernel(site: Site, platform: str, mesh: AnyMesh) -> str:
     notes = [choice.reason] if choice.reason else []
     if choice.second == "pallas":
         notes.append(f"pallas for rows of over {MOST_ROUNDS * choice.packed} segments")
-    if platform == "cuda" and not target.capability and suits_cudnn(call):
+    if platform == "cuda" and not (target.capability or is_old_gpu(target)) and suits_cudnn(call):
         notes.append(
             "cudnn on a live GPU" if suits_cudnn(call, False) else "cudnn on a live Hopper"
         )

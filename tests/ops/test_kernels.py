@@ -1,17 +1,19 @@
 """The accelerator kernels, as far as a CPU can check them: interpreted values, and lowering."""
 
-from functools import partial
+import sys
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from autopar import AutoparWarning, ops
 from autopar.ops import attention
-from autopar.ops.attention import blockwise, kernel_for, mask_of, splash, triton
+from autopar.ops.attention import blockwise, choice, kernel_for, mask_of, splash, triton
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit
 
@@ -29,6 +31,11 @@ TQ, TK = 200, 210
 def operands(dim, dtype, tq=TQ, tk=TK):
     shapes = (2, tq, 4, dim), (2, tk, 2, dim), (2, tk, 2, dim)
     return [normal(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(splash, "blocks", lambda *_: splash.Blocks(128, 128, fused=True))
 
 
 def check(kernel, qkv, op, mask_operands, seen, causal, chunks):
@@ -67,22 +74,36 @@ def check(kernel, qkv, op, mask_operands, seen, causal, chunks):
         pytest.param(PALLAS, 128, jnp.bfloat16, True, 1, id="pallas-128-bf16-causal"),
         pytest.param(PALLAS, 12, np.float32, False, 1, id="pallas-12"),
         pytest.param(SPLASH, 80, np.float32, False, 2, id="splash-80-chunks"),
-        pytest.param(SPLASH, 64, np.float32, True, 1, id="splash-64-causal"),
+        pytest.param(SPLASH, 64, jnp.bfloat16, True, 1, id="splash-64-bf16-causal"),
         pytest.param((attention.forward, attention.backward), 8, np.float32, True, 2, id="ring"),
     ],
 )
-def test_packed_values_and_gradients(kernel, dim, dtype, causal, chunks):
+def test_packed_values_and_gradients(kernel, dim, dtype, causal, chunks, small_blocks):
     seen = reference.packed_mask(CU_Q, CU_K, TQ, TK, causal)
     check(kernel, operands(dim, dtype), "flash_attn_unpadded", (CU_Q, CU_K), seen, causal, chunks)
 
 
-def test_splash_aligns_its_causal_mask_at_the_end():
-    seen = np.tri(100, TK, TK - 100, dtype=bool)
-    check(SPLASH, operands(64, jnp.bfloat16, tq=100), "flash_attention", (), seen, True, 1)
+@pytest.mark.parametrize(
+    ("tq", "tk", "causal"), [(100, TK, True), (TK, 100, True), (100, TK, False), (100, 256, False)]
+)
+def test_splash_without_segments(tq, tk, causal, small_blocks):
+    seen = np.tri(tq, tk, tk - tq if causal else tk, dtype=bool)
+    plain = [partial(f, plain=True) for f in SPLASH]
+    check(plain, operands(64, np.float32, tq, tk), "flash_attention", (), seen, causal, 1)
 
 
-@pytest.mark.parametrize("kernel", [PALLAS, BLOCKWISE], ids=["pallas", "blockwise"])
-def test_masked_blocks_are_never_read(kernel):
+@pytest.mark.parametrize("size", [splash.Blocks(128, 128, True), splash.Blocks(128, 768, False)])
+def test_splash_skips_blocks_between_scattered_segments(size, monkeypatch):
+    monkeypatch.setattr(splash, "blocks", lambda *_: size)
+    ids = np.stack([np.arange(900) // 128 % 3, np.arange(900) // 400]).astype(np.int32)
+    seen = (ids[:, :, None] == ids[:, None]) & np.tri(900, dtype=bool)
+    check(SPLASH, operands(8, np.float32, 900, 900), "flash_attention", [ids], seen, True, 1)
+
+
+@pytest.mark.parametrize(
+    "kernel", [PALLAS, SPLASH, BLOCKWISE], ids=["pallas", "splash", "blockwise"]
+)
+def test_masked_blocks_are_never_read(kernel, small_blocks):
     """A block that was computed and then masked would spread its NaN, as 0 * NaN."""
     forward, backward = (partial(f, scale=1.0, causal=True) for f in kernel)
     q = normal(2, 512, 1, 16)
@@ -157,6 +178,46 @@ SPLIT = NamedSharding(AbstractMesh((2,), ("x",), (AxisType.Auto,)), P("x"))
 def test_a_case_that_a_kernel_cannot_take_falls_back_and_says_why(f, platform, options, reason):
     with pytest.warns(AutoparWarning, match=f"blockwise kernel on {platform}: .*{reason}"):
         assert CALLS[platform] not in lowered(f, platform, **options)
+
+
+def remove_triton(monkeypatch):
+    monkeypatch.delattr(attention, "triton")
+    monkeypatch.setitem(sys.modules, triton.__name__, None)
+
+
+def remove_splash(monkeypatch):
+    monkeypatch.delattr("jax.experimental.pallas.ops.tpu.splash_attention.BlockSizes")
+
+
+def break_lowering(monkeypatch):
+    """The backward kernel still traces, but holds a primitive that nothing lowers."""
+    unknown = Primitive("unknown")
+    unknown.def_abstract_eval(lambda x: x)
+    monkeypatch.setattr(triton, "backward", lambda *xs, **_: [unknown.bind(x) for x in xs[:3]])
+
+
+@pytest.mark.parametrize(
+    ("platform", "damage"),
+    [("cuda", remove_triton), ("cuda", break_lowering), ("tpu", remove_splash)],
+)
+def test_a_back_end_that_is_gone_falls_back_and_says_so(platform, damage, monkeypatch):
+    damage(monkeypatch)
+    monkeypatch.setattr(choice, "_try_lowering", cache(choice._try_lowering.__wrapped__))
+    with pytest.warns(
+        AutoparWarning, match=f"blockwise kernel on {platform}: this JAX cannot lower"
+    ):
+        assert CALLS[platform] not in lowered(packed, platform)
+
+
+def test_splash_gets_segments_only_if_there_are_some():
+    text = lowered(causal_attention, "tpu", 128)
+    assert "splash_mha_fwd" in text and "segmented" not in text and "while" not in text
+
+
+def test_splash_pads_little_and_keeps_few_copies_of_dq():
+    sizes = [splash.blocks(n, n, 128, 2) for n in (1, 600, 1024, 2048, 2049, 8192, 8193)]
+    assert [size.k for size in sizes] == [128, 384, 512, 1024, 768, 1024, 1024]
+    assert [size.fused for size in sizes] == [True] * 6 + [False]
 
 
 def test_splash_does_not_run_forward_again_for_the_gradient():

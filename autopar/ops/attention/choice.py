@@ -33,6 +33,7 @@ def target_of(platform: str, device: AbstractDevice | None = None, offline: bool
         device = None
     gpu = _local_gpu() if platform == "cuda" and not offline else None
     if gpu and (not device or device.device_kind == gpu.device_kind):
+        device = device or AbstractDevice(gpu.device_kind, None, "gpu")
         return Target(platform, device, float(gpu.compute_capability))
     return Target(platform, device, None)
 
@@ -83,6 +84,12 @@ def _by_segments(call: Call, target: Target) -> Choice:
     return choice
 
 
+def is_old_gpu(target: Target) -> bool:
+    # Tesla was the name of NVIDIA's data-centre GPUs until Ampere.
+    named = target.device is not None and "Tesla" in target.device.device_kind
+    return named or (target.capability or 8) < 8
+
+
 def _is_hopper(target: Target) -> bool:
     return (target.capability or 0) >= 9
 
@@ -99,8 +106,7 @@ def _refusal(kernel: str, call: Call, target: Target) -> str | None:
         if call.causal and call.op == "masked_attention":
             return "splash attention takes a key's index for its position, and a Mask gives its own"
         return None
-    # Tesla was the name of NVIDIA's data-centre GPUs until Ampere.
-    if (target.capability or 8) < 8 or (target.device and "Tesla" in target.device.device_kind):
+    if is_old_gpu(target):
         return "the GPU kernels need compute capability 8.0"
     if kernel == "cudnn":
         return None if target.capability and suits_cudnn(call, _is_hopper(target)) else "no cuDNN"
@@ -157,7 +163,7 @@ def one_device(target: Target) -> Iterator[Callable[..., Any]]:
     varying axes to declare, no partitioning to do, and a device to name.
     """
     names, device = jax.sharding.get_abstract_mesh().axis_names or ("device",), target.device
-    if target.platform == "cuda" and not device and not target.capability:
+    if target.platform == "cuda" and not device:
         device = AbstractDevice("NVIDIA H100", None, "gpu")  # XLA compiles Triton's IR later.
     one = AbstractMesh(
         (1,) * len(names), names, (AxisType.Auto,) * len(names), abstract_device=device

@@ -1,0 +1,132 @@
+"""Every attention kernel through the real TPU and GPU compilers, which need no device."""
+
+import contextlib
+import functools
+import re
+
+import jax
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import autopar as ap
+from autopar.ops.attention import primitives
+from autopar.ops.attention.call import call_of
+from autopar.ops.attention.choice import scratch_bytes
+
+pytestmark = [
+    pytest.mark.compilers,
+    pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated"),
+]
+
+BF16, F16, F32 = "bfloat16", "float16", "float32"
+FUSED, SEPARATE = {"fwd", "dkv"}, {"fwd", "dq", "dkv"}
+TRITON = {"flash_forward", "flash_backward_dq", "flash_backward_dkv"}
+
+
+@functools.cache
+def mesh_of(hardware, devices=1):
+    return ap.offline_mesh({"d": devices}, hardware)
+
+
+def arrays(hardware, *types):
+    whole = NamedSharding(mesh_of(hardware), P())
+    return [jax.ShapeDtypeStruct(shape, dtype, sharding=whole) for shape, dtype in types]
+
+
+def dense(q, k, v, ids=None):
+    return ap.ops.flash_attention(q, k, v, segment_ids=ids, causal=True)
+
+
+def packed(q, k, v, bounds):
+    return ap.ops.flash_attn_unpadded(q, k, v, bounds, bounds, causal=True)
+
+
+def with_gradients(attend):
+    def run(q, k, v, *mask):
+        out, pullback = jax.vjp(lambda *qkv: attend(*qkv, *mask), q, k, v)
+        return out, *pullback(out)
+
+    return run
+
+
+def kernels_in(compiled):
+    text = compiled.as_text()
+    splash = re.findall(r"%splash_mha_(fwd|dq|dkv)\w*[.\d]* = .*tpu_custom_call", text)
+    return set(splash) | {name for name in TRITON if name in text}
+
+
+def compiled_kernels(hardware, attend, tokens, dim, dtype, *masks):
+    q, k = ((2, tokens, 4, dim), dtype), ((2, tokens, 2, dim), dtype)
+    operands = arrays(hardware, q, k, k, *[((2, length), "int32") for length in masks])
+    return kernels_in(jax.jit(with_gradients(attend)).lower(*operands).compile())
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dim", "dtype"),
+    [("v5e", dim, dtype) for dim in (64, 80, 128, 256) for dtype in (BF16, F32)]
+    + [(tpu, *head) for tpu in ("v6e", "v5p") for head in ((80, BF16), (128, BF16), (256, F32))],
+)
+def test_splashs_largest_blocks_fit_with_segments_and_causality(hardware, dim, dtype):
+    assert compiled_kernels(hardware, packed, 4096, dim, dtype, 9) == FUSED
+
+
+@pytest.mark.parametrize(
+    ("hardware", "tokens", "dim", "dtype", "kernels"),
+    [
+        ("v5e", 2**17, 128, BF16, SEPARATE),
+        ("v6e", 2**14, 256, F32, SEPARATE),
+        ("v5e", 2100, 72, BF16, FUSED),
+        ("v6e", 5, 8, F32, FUSED),
+        ("h100", 2100, 80, BF16, TRITON),
+        ("h100", 4096, 128, BF16, TRITON),
+        ("h100", 4096, 128, F32, TRITON),
+        ("h100", 5, 8, F16, TRITON),
+    ],
+)
+def test_long_short_and_uneven_rows(hardware, tokens, dim, dtype, kernels):
+    assert compiled_kernels(hardware, dense, tokens, dim, dtype, tokens) == kernels
+
+
+@pytest.mark.parametrize("hardware", ["v5e", "v6e", "h100"])
+def test_blockwise_takes_what_the_others_do_not(hardware):
+    with pytest.warns(ap.AutoparWarning, match="blockwise"):
+        assert not compiled_kernels(hardware, packed, 1000, 160, F16, 9)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "name", "kernels"),
+    [
+        ("v5e", "splash in a ring", FUSED),
+        ("h100", "pallas in a ring (cudnn on a live GPU)", TRITON),
+    ],
+)
+def test_a_causal_ring_compiles_to_the_kernel_that_its_plan_names(hardware, name, kernels):
+    x, tokens = jax.ShapeDtypeStruct((1, 4096, 1, 128), BF16), P(None, "d")
+    step = ap.parallelize(with_gradients(dense), mesh_of(hardware, 4), tokens, memory_limit="min")
+    assert set(step.plan(x, x, x).kernels.values()) == {name}
+    assert kernels_in(step.lower(x, x, x).compile()) == kernels
+
+
+@pytest.mark.parametrize("gradient", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize(
+    ("hardware", "shape", "dtype", "segments"),
+    [
+        pytest.param("v6e", (8, 4096, 32, 128), BF16, False, id="splash"),
+        pytest.param("v5p", (2, 8192, 64, 128), BF16, True, id="splash-by-rows"),
+        pytest.param("v5e", (8, 4096, 32, 128), F16, True, id="blockwise"),
+        pytest.param("h100", (8, 4000, 16, 80), F32, True, id="pallas"),
+    ],
+)
+def test_scratch_is_near_the_compilers_temporaries(hardware, shape, dtype, segments, gradient):
+    q, k = (shape, dtype), ((*shape[:2], 8, shape[3]), dtype)
+    saved = [q, (shape[:3], F32), q] * gradient
+    operands = arrays(hardware, q, k, k, *[(shape[:2], "int32")] * segments, *saved)
+    op = primitives.flash_attention_grad_p if gradient else primitives.flash_attention_p
+    with pytest.warns(ap.AutoparWarning) if dtype == F16 else contextlib.nullcontext():
+        lowered = jax.jit(functools.partial(op.bind, scale=0.1, causal=True)).lower(*operands)
+    held = lowered.compile().memory_analysis().temp_size_in_bytes
+    platform = ap.Hardware.preset(hardware).platform
+    assert scratch_bytes(call_of(op.name, operands, True), platform) / held == pytest.approx(
+        1, 0.25
+    )
