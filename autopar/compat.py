@@ -19,6 +19,17 @@ def scan_operand_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return params["num_consts"], params["num_carry"]
 
 
+def leaves_inlining_to_xla(jit_params: Mapping[str, Any]) -> bool:
+    """Whether an inner jit tells XLA when to inline it, as it can since 0.12."""
+    return bool(getattr(jit_params["inline"], "name", "").startswith("XLA"))
+
+
+def is_ordered(eqn: Any) -> bool:
+    """Whether a callback has ordered=True. JAX exports no class for those effects."""
+    kinds = {type(effect).__name__ for effect in eqn.effects}
+    return not kinds.isdisjoint({"OrderedDebugEffect", "OrderedIOEffect"})
+
+
 def open_jaxpr(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants, from a Jaxpr or a ClosedJaxpr (one class since 0.12)."""
     return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))

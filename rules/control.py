@@ -1,15 +1,17 @@
-"""Loops, branches and barriers. Values cross their edges through ports, one layout each."""
+"""Loops, branches, calls, barriers. Values cross their edges through ports, one layout each."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax import Array, lax
 
+from autopar.program import memory
 from autopar.program.ir import Op
 from autopar.spmd.rule import Port, builtin
-from autopar.spmd.signature import batched, whole_signature
+from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
 
 
@@ -77,11 +79,32 @@ def _cond_local(site: Site, index: Array, *operands: Array) -> Any:
     return lax.platform_dependent(*operands, **by_platform)
 
 
+def _call_ports(op: Op) -> list[Port]:
+    (body,) = op.regions
+    return [
+        *(Port(((op, i),), (x,), reduced=True) for i, x in enumerate(body.inputs)),
+        *(Port(((body, i),), (y,), reduced=True) for i, y in enumerate(op.results)),
+    ]
+
+
+def _call_local(site: Site, *operands: Array) -> list[Array]:
+    return site.bind(*operands, jaxpr=jax.make_jaxpr(site.regions[0])(*operands))
+
+
+def _jit_local(site: Site, *operands: Array) -> Any:
+    return jax.jit(site.regions[0], inline=site.op.params["inline"])(*operands)
+
+
+def _same_layout(op: Op) -> Signature:
+    return batched(op, op.results[0].ndim)
+
+
 def _barrier_ports(op: Op) -> list[Port]:
     return [Port(((op, i),), (result,), stays_split=True) for i, result in enumerate(op.results)]
 
 
 _THROUGH = "..., ... -> ..., ...  [each value keeps one layout; partial sums pass]"
+_CALL = "..., ... -> ..., ...  [each value keeps one layout]"
 
 RULES = {
     "scan": builtin(
@@ -96,10 +119,19 @@ RULES = {
         local=lambda site, *operands: lax.optimization_barrier(operands),
         aliases=True,
     ),
+    "compute_on": builtin(_CALL, None, ports=_call_ports, local=_call_local),
+    "xla_metadata_call": builtin(_CALL, None, ports=_call_ports, local=_call_local),
+    "jit": builtin(_CALL, None, ports=_call_ports, local=_jit_local),
+    "device_put": builtin(
+        "... -> ...",
+        _same_layout,
+        local=lambda site, x: jax.device_put(x, memory.space(site.op.results[0].on_host)),
+    ),
+    "layout_constraint": builtin("... -> ...", _same_layout),
     "platform_index": builtin("-> ", whole_signature),
     "sharding_constraint": builtin(
         "... -> ...  [pinned]",
-        lambda op: batched(op, op.results[0].ndim),
+        _same_layout,
         local=lambda site, x: x,
         aliases=True,
     ),

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from autopar.exchange.device import is_key
+from autopar.program.context import as_written
 from autopar.program.ir import Op
 from autopar.rules.elementwise import elementwise, elementwise_signature, high_product
 from autopar.rules.shapes import common_leading_dims
@@ -37,7 +38,8 @@ def _fold_in(op: Op) -> Signature:
 def _bits(op: Op) -> Signature:
     """Threefry hashes each element's own position, so a device can make just its part."""
     words = len(op.results) * -(-op.params["bit_width"] // 32)
-    by_position = jax.config.values["jax_threefry_partitionable"]
+    with as_written(op.origin):
+        by_position = jax.config.values["jax_threefry_partitionable"]
     if _generator(op) == "fry" and by_position and words <= 2:
         return batched(op, op.results[0].ndim)
     return _per_key(op)

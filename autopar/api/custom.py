@@ -104,9 +104,8 @@ class _Definition(CarriesRule):
         return list(pull_back(list(operands[count:])))
 
     def rule_in(self, table: RuleTable, op: Op) -> Rule:
-        rule = self.rule
-        if self.name in table and not table[self.name].is_builtin:  # that one is for another op
-            rule = table[self.name]
+        given = table.users_rule(self.name)
+        rule = given if given and not given.is_builtin else self.rule
         if rule is None:
             return FALLBACK
         if levels := op.params["batched"]:
@@ -191,4 +190,4 @@ def _define(name: str, compute: Callable[..., list[Array]]) -> Any:
     def lift(operands: Operands, params: Params) -> tuple[Operands, Params]:
         return operands, {**params, "batched": params["batched"] + 1}
 
-    return define(name, compute, result_types, multiple_results=True, lift=lift)
+    return define(name, compute, result_types, multiple_results=True, lift=lift, built_in=False)

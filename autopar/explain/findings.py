@@ -88,7 +88,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
                     bytes=round(times * sum(each.transfer.bytes for each in rounds)),
                     source=op.origin.source,
                     reason=reason,
-                    op=op.name,
+                    op=str(op.name),
                     scope=diagnosis.scope_of(op),
                     value=value,
                     times=times * len(rounds),
@@ -107,7 +107,7 @@ def losses(schedule: Schedule) -> list[Loss]:
             found.append(
                 Loss(
                     axis=axis,
-                    op=op.name,
+                    op=str(op.name),
                     scope=diagnosis.scope_of(op),
                     source=op.origin.source,
                     cause=cause.kind,
@@ -121,7 +121,7 @@ def losses(schedule: Schedule) -> list[Loss]:
 
 def fallbacks(schedule: Schedule) -> list[Fallback]:
     ops = (node.op for node in schedule.graph.nodes if node.is_fallback)
-    return [Fallback(op.name, diagnosis.scope_of(op), op.origin.source) for op in ops]
+    return [Fallback(str(op.name), diagnosis.scope_of(op), op.origin.source) for op in ops]
 
 
 def _traces(schedule: Schedule) -> dict[str, AxisTrace]:

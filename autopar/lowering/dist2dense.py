@@ -19,7 +19,8 @@ from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
 from autopar.lowering.buckets import run_together
-from autopar.program.context import as_written
+from autopar.program import memory
+from autopar.program.context import as_written, at_line
 from autopar.program.ir import Origin
 from autopar.schedule.ir import Barrier, Block, Bucket, Buffer, Instruction, Run, Schedule, moves_of
 from autopar.spmd.placement import Placement
@@ -87,10 +88,13 @@ def _run(schedule: Schedule, instruction: Instruction, operands: Sequence[Any]) 
     moves = moves_of(instruction)
     first, value = moves[0], moves[0].inputs[0].value
     cause = value.producer if first.step.before.pending else first.wanted_by.node.op
-    with as_written(cause.origin if cause else Origin()):
+    with at_line(cause.origin if cause else Origin()):
+        sent = [memory.moved(block, on_host=False) for block in blocks]  # hosts have no collectives
         if isinstance(instruction, Bucket):
-            return run_together([move.step for move in moves], blocks, schedule.mesh)
-        return [run_step(first.step, blocks[0], value.shape, schedule.mesh)]
+            sent = run_together([move.step for move in moves], sent, schedule.mesh)
+        else:
+            sent = [run_step(first.step, sent[0], value.shape, schedule.mesh)]
+        return [memory.moved(y, memory.is_on_host(x)) for x, y in zip(blocks, sent, strict=True)]
 
 
 def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence[Array]:

@@ -22,6 +22,10 @@ Operands = Sequence[Array]
 Lift = Callable[[Operands, Params], tuple[Operands, Params]]
 
 
+class BuiltIn(Primitive):
+    """One of autopar's own primitives, which the built-in rule of its name is for."""
+
+
 def shift_axis(operands: Operands, params: Params) -> tuple[Operands, Params]:
     """Account for a new leading dimension in an op whose only positional param is `axis`."""
     return operands, {**params, "axis": params["axis"] + 1} if "axis" in params else params
@@ -35,6 +39,7 @@ def define(
     multiple_results: bool = False,
     lift: Lift = shift_axis,
     on_cpu: Callable[..., Any] | None = None,
+    built_in: bool = True,
 ) -> Primitive:
     """Make a primitive that runs eagerly, lowers and batches.
 
@@ -46,7 +51,7 @@ def define(
         lift: the operands and params of the op once every operand has a new leading dimension.
         on_cpu: takes the place of `compute` on CPU.
     """
-    primitive = Primitive(name)
+    primitive = (BuiltIn if built_in else Primitive)(name)
     primitive.multiple_results = multiple_results
     primitive.def_impl(partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(result_types)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend import source_info_util
+from jax.experimental.layout import with_layout_constraint
 from jax.extend.core import AbstractToken, JaxprEqn, Literal
 
 from autopar import compat
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin, read_pin
+from autopar.program import divergence, memory
+from autopar.program.context import origin_of
 from autopar.program.ir import Op, Origin, Program, Value
-from autopar.program.source import user_line
+from autopar.program.names import ForeignName, name_of
 
 # Ops that only call a jaxpr, and the parameter that holds it. Differentiation is over by now, so
 # their custom derivatives no longer matter.
 _CALLS = {
-    "jit": "jaxpr",
     "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
@@ -34,10 +34,8 @@ _CALLS = {
     "custom_vmap_call": "call",
     "remat_opt": "fwd_jaxpr",
     "composite": "jaxpr",
-    "xla_metadata_call": "jaxpr",
     "linear_call": "callee",
 }
-_RECOMPUTED = "rematted_computation"
 
 
 class Builder:
@@ -46,6 +44,7 @@ class Builder:
     def __init__(self, mesh: MeshShape) -> None:
         self.mesh = mesh
         self.ops: list[Op] = []
+        self._stored: set[Value] = set()  # on the host by a constraint, which JAX's types ignore
 
     def add(self, op: Op) -> list[Value]:
         self.ops.append(op)
@@ -73,8 +72,9 @@ class Builder:
             )
 
         for eqn in jaxpr.eqns:
-            origin = _origin(eqn, caller)
-            results = self._equation(eqn, [read(atom, origin) for atom in eqn.invars], origin)
+            origin = origin_of(eqn, caller)
+            given = [self._as_typed(read(atom, origin), atom, origin) for atom in eqn.invars]
+            results = self._equation(eqn, given, origin)
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom, caller) for atom in jaxpr.outvars]
 
@@ -87,12 +87,12 @@ class Builder:
         return self.add(Op("literal", [], [value_of(aval, origin)], {"value": constant}, origin))[0]
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
-        name, params = eqn.primitive.name, eqn.params
+        name, params = name_of(eqn.primitive), eqn.params
         if name in _CALLS:
             return self.inline(params[_CALLS[name]], operands, origin)
-        if special := getattr(self, f"_read_{name}", None):
-            return list(special(eqn, operands, origin))
-        if params.get("ordered") or "Ordered" in str(params.get("effect", "")):
+        if has_reader(name):
+            return list(getattr(self, f"_read_{name}")(eqn, operands, origin))
+        if compat.is_ordered(eqn):
             raise AutoparError(
                 f"{name} at {origin.source} is ordered, which JAX supports on one device only. "
                 "Drop ordered=True."
@@ -108,15 +108,17 @@ class Builder:
         regions: tuple[Program, ...] = (),
     ) -> list[Value]:
         results = [value_of(var.aval, origin) for var in eqn.outvars]
-        name, effects = eqn.primitive.name, bool(eqn.effects)
+        name, effects = name_of(eqn.primitive), bool(eqn.effects)
         return self.add(
             Op(name, operands, results, params, origin, eqn.primitive, regions, effects)
         )
 
     def _region(self, closed: Any, origin: Origin) -> Program:
         inner = Builder(self.mesh)
-        inputs = [value_of(var.aval, origin) for var in compat.open_jaxpr(closed)[0].invars]
-        outputs = inner.inline(closed, inputs, origin)
+        jaxpr = compat.open_jaxpr(closed)[0]
+        inputs = [value_of(var.aval, origin) for var in jaxpr.invars]
+        results = zip(inner.inline(closed, inputs, origin), jaxpr.outvars, strict=True)
+        outputs = [inner._as_typed(x, atom, origin) for x, atom in results]
         return Program(inputs, inner.ops, outputs)
 
     def _read_scan(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
@@ -133,7 +135,9 @@ class Builder:
             if platforms == (None,):
                 return self.inline(branches[0], operands[1:], origin)
         regions = tuple(self._region(branch, origin) for branch in branches)
-        return self._op(eqn, operands, origin, {"platforms": platforms}, regions)
+        results = self._op(eqn, operands, origin, {"platforms": platforms}, regions)
+        self._check_divergence(eqn.invars[0].aval, origin)
+        return results
 
     def _read_while(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         test, body = (self._region(eqn.params[f"{p}_jaxpr"], origin) for p in ("cond", "body"))
@@ -156,7 +160,35 @@ class Builder:
             inner = Builder(self.mesh)
             test.outputs = inner.call(jnp.any, test.outputs, origin)
             test.ops += inner.ops
-        return self._op(eqn, operands, origin, {"consts": consts}, (test, body))
+        results = self._op(eqn, operands, origin, {"consts": consts}, (test, body))
+        self._check_divergence(eqn.params["cond_jaxpr"].out_avals[0], origin)
+        return results
+
+    def _check_divergence(self, predicate: Any, origin: Origin) -> None:
+        """Of the op that was added last."""
+        if predicate.manual_axis_type.varying and not origin.manual >= set(self.mesh.axes):
+            divergence.mark_divergent(self.ops[-1])
+
+    def _read_jit(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
+        params = eqn.params
+
+        def placed(side: str, values: Sequence[Value]) -> list[Value]:
+            what = f"jit's {side}_shardings at {origin.source}"
+            rows = zip(values, params[f"{side}_shardings"], params[f"{side}_layouts"], strict=True)
+            return [self._constrained(*row, what, origin) for row in rows]
+
+        operands = placed("in", operands)
+        if not compat.leaves_inlining_to_xla(params):
+            return placed("out", self.inline(params["jaxpr"], operands, origin))
+        body = (self._region(params["jaxpr"], origin),)
+        return placed("out", self._op(eqn, operands, origin, {"inline": params["inline"]}, body))
+
+    def _read_compute_on(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
+        """The compiler reads the attributes of the call itself, so it is kept as a call."""
+        params = dict(eqn.params)
+        return self._op(eqn, operands, origin, params, (self._region(params.pop("jaxpr"), origin),))
+
+    _read_xla_metadata_call = _read_compute_on
 
     def _read_remat2(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         """Without the barrier XLA would merge the recomputation with the forward pass."""
@@ -182,7 +214,8 @@ class Builder:
         self, eqn: JaxprEqn, operands: list[Value], origin: Origin
     ) -> list[Value]:
         what = f"with_sharding_constraint at {origin.source}"
-        return [self.pinned(operands[0], eqn.params["sharding"], what, origin)]
+        place, layout = eqn.params["sharding"], eqn.params["layout"]
+        return [self._constrained(operands[0], place, layout, what, origin)]
 
     def _read_reshard(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         sharding = eqn.params["dst_sharding"]
@@ -191,12 +224,36 @@ class Builder:
         return [self.pinned(operands[0], sharding, f"reshard at {origin.source}", origin)]
 
     def _read_device_put(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
-        return [
-            self.pinned(value, place, f"device_put at {origin.source}", origin)
-            if isinstance(place, jax.NamedSharding)
-            else value
-            for value, place in zip(operands, eqn.params["devices"], strict=True)
-        ]
+        what, results = f"device_put at {origin.source}", []
+        for x, target, var in zip(operands, eqn.params["devices"], eqn.outvars, strict=True):
+            on_host, place = value_of(var.aval, origin).on_host, getattr(target, "sharding", target)
+            if x.on_host and not on_host:
+                (x,) = self.add(memory.transfer(x, False, origin))
+            x = self._laid_out(x, place, getattr(target, "layout", None), what, origin)
+            if on_host and not x.on_host:
+                (x,) = self.add(memory.transfer(x, True, origin))
+            results.append(x)
+        return results
+
+    def _laid_out(self, x: Value, place: Any, layout: Any, what: str, origin: Origin) -> Value:
+        """In code for one device, that device stands for the mesh, and so is no pin."""
+        if isinstance(place, jax.NamedSharding) or getattr(place, "num_devices", 1) > 1:
+            x = self.pinned(x, place, what, origin)
+        if layout is None:
+            return x
+        return self.call(lambda x: with_layout_constraint(x, layout), [x], origin)[0]
+
+    def _constrained(self, x: Value, place: Any, layout: Any, what: str, origin: Origin) -> Value:
+        x = self._laid_out(x, place, layout, what, origin)
+        if memory.asks_for_host(place) and not x.on_host:
+            (x,) = self.add(memory.transfer(x, True, origin))
+            self._stored.add(x)
+        return x
+
+    def _as_typed(self, x: Value, atom: Any, origin: Origin) -> Value:
+        if x in self._stored and not value_of(atom.aval, origin).on_host:
+            return self.add(memory.transfer(x, False, origin))[0]
+        return x
 
     def _read_shard_map(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         """A shard_map cannot nest in ours, so its body joins the graph at its per-device shapes."""
@@ -223,7 +280,10 @@ class Builder:
             blocks += self.add(
                 Op("shard_map_enter", [x], block, edge, origin, operand_pin=pin(spec, x))
             )
+        start = len(self.ops)
         blocks = self.inline(body, blocks, inside)
+        if not (params["check_vma"] or inside.manual >= set(self.mesh.axes)):
+            divergence.mark_all_divergent(self.ops[start:])
         results = [value_of(var.aval, origin) for var in eqn.outvars]
         for x, spec, y in zip(blocks, params["out_specs"], results, strict=True):
             self.add(Op("shard_map_exit", [x], [y], edge, origin, result_pin=pin(spec, y)))
@@ -231,13 +291,15 @@ class Builder:
 
 
 def has_reader(name: str) -> bool:
-    """Whether ops of this name are inlined or recast here, and so need no rule under it."""
-    return name in _CALLS or hasattr(Builder, f"_read_{name}")
+    """Whether ops of this name are inlined or recast here."""
+    return not isinstance(name, ForeignName) and (
+        name in _CALLS or hasattr(Builder, f"_read_{name}")
+    )
 
 
 def value_of(aval: Any, origin: Origin) -> Value:
     if isinstance(aval, ShapedArray):
-        return Value(tuple(aval.shape), aval.dtype)
+        return Value(tuple(aval.shape), aval.dtype, on_host=aval.memory_space == memory.space(True))
     if isinstance(aval, AbstractToken):
         return Value((), np.dtype(jax.dtypes.float0))
     raise AutoparError(
@@ -248,27 +310,3 @@ def value_of(aval: Any, origin: Origin) -> Value:
 
 def _select_examples(running: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(running, new.shape, range(running.ndim)), new, old)
-
-
-def _origin(eqn: JaxprEqn, caller: Origin) -> Origin:
-    """What happens inside a library's own jit has no line or outer scope but the caller's."""
-    info = eqn.source_info
-    source = user_line(info.traceback)
-    names = (caller.name_stack or source_info_util.new_name_stack()) + info.name_stack
-    scope, backward, recomputed = _read_names(names)
-    source, traceback = (source, info.traceback) if source else (caller.source, caller.traceback)
-    return Origin(source, scope, backward, caller.manual, traceback, names, recomputed)
-
-
-@functools.lru_cache(maxsize=4096)
-def _read_names(names: Any) -> tuple[str, bool, bool]:
-    """The scope, and whether the op is of the backward pass or is recomputed for it."""
-    scopes, backward, recomputed = [], False, False
-    for element in names.stack:
-        if type(element).__name__ == "Transform":
-            backward |= element.name == "transpose"
-        elif element.name == _RECOMPUTED:
-            backward, recomputed = False, True
-        else:
-            scopes.append(element.name)
-    return "/".join(scopes), backward, recomputed

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import Primitive
@@ -21,6 +21,7 @@ class Value:
     dtype: Any
     producer: Op | None = None  # None for the inputs of a program or a region
     name: str = ""  # an input's path among the arguments
+    on_host: bool = False  # in the host's pinned memory, and so not in the device's
 
     @property
     def ndim(self) -> int:
@@ -39,10 +40,17 @@ class Value:
         return self.size * self.itemsize
 
     def like(self) -> Value:
-        return Value(self.shape, self.dtype)
+        return Value(self.shape, self.dtype, on_host=self.on_host)
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Context(NamedTuple):
+    """What JAX notes with an equation besides its parameters."""
+
+    settings: Any = None  # JAX's own record: compute_on, threefry_partitionable and the like
+    metadata: tuple[tuple[str, Any], ...] = ()  # for XLA, with that of the calls around it
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,11 +64,13 @@ class Origin:
     traceback: Any = None
     name_stack: Any = None
     recomputed: bool = False  # rerun for the backward pass, so not the model's own work
+    context: Context = field(default_factory=Context)
+    divergent: bool = False  # in control flow that the shards over `manual` may take differently
 
 
 @dataclass(eq=False, slots=True)
 class Op:
-    name: str
+    name: str  # a ForeignName, if the op is a user's own
     operands: list[Value]
     results: list[Value]
     params: dict[str, Any] = field(default_factory=dict)
@@ -87,8 +97,9 @@ class Op:
     def kind(self) -> Hashable:
         """Equal for ops that do the same thing to operands of the same types."""
         params = tuple((name, _comparable(value)) for name, value in self.params.items())
-        types = tuple((value.shape, value.dtype) for value in (*self.operands, *self.results))
-        return self.name, params, types, self.origin.manual, self.operand_pin, self.result_pin
+        types = tuple((v.shape, v.dtype, v.on_host) for v in (*self.operands, *self.results))
+        place = self.origin.manual, self.origin.divergent, self.origin.context
+        return self.name, self.primitive, params, types, place, self.operand_pin, self.result_pin
 
     def __repr__(self) -> str:
         return f"{self.path} at {self.origin.source}" if self.origin.source else self.path

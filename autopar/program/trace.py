@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, AxisType
 from autopar import compat
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
+from autopar.program import jax_errors, memory
 from autopar.program.builder import Builder, value_of
 from autopar.program.ir import Origin, Program
 from autopar.program.source import failing_line
@@ -36,17 +37,39 @@ class Traced:
 
 
 def trace(fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], mesh: AnyMesh) -> Traced:
+    """A function that moves values between memories gets arguments in host memory as jit would
+    give them. For any other they are fetched first, since it would compute on the host, or fail.
+    """
+    on_host = [bool(memory.asks_for_host(t.sharding)) for t in types]
+    if not any(on_host):
+        return _trace_on_either(mesh, fn, types)
+    with contextlib.suppress(ValueError, TypeError):  # it mixes memories, or fails below too
+        traced = _trace_on_either(mesh, fn, types)
+        if memory.places_its_values(traced.program):
+            return traced
+
+    def fetching(*arguments: Any) -> Any:
+        pairs = zip(arguments, on_host, strict=True)
+        return fn(*(jax.device_put(x, memory.space(False)) if host else x for x, host in pairs))
+
+    return _trace_on_either(mesh, fetching, types)
+
+
+def _trace_on_either(
+    mesh: AnyMesh, fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]
+) -> Traced:
     """Code for one device traces on an Auto twin of the mesh, where no sharding is a type error.
 
     Code that names Explicit axes (`out_sharding=`, `reshard`) traces only on the mesh itself.
     """
     twin = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
-    plain = [jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types]
+    host = jax.NamedSharding(twin, jax.P(), memory_kind=memory.HOST)
+    plain = [t.update(sharding=host if memory.asks_for_host(t.sharding) else None) for t in types]
     try:
         return _trace_on(twin, fn, plain)
     except (AutoparError, ValueError, TypeError) as error:
         theirs = error.__cause__ if isinstance(error, AutoparError) else error
-        if not (mesh.explicit_axes and re.search("Explicit|AxisType|axis_types", str(theirs))):
+        if not (mesh.explicit_axes and jax_errors.needs_explicit_axes(theirs)):
             raise
     return _trace_on(mesh.abstract_mesh, fn, types)
 
@@ -66,7 +89,7 @@ def _trace_on(
                 "static_argnames."
             ) from error
         except Exception as error:
-            if (advice := _advice(error)) is None:
+            if (advice := jax_errors.advice(error)) is None:
                 raise
             cause = str(error).splitlines()[0].rstrip(".")
             raise AutoparError(f"{failing_line(error)}: {cause}. {advice}".strip()) from error
@@ -82,26 +105,6 @@ def _trace_on(
     for index, value in enumerate(closed_over):
         value.name = f"closed-over array {index}"
     return Traced(Program([*arguments, *closed_over], builder.ops, outputs), captured, results)
-
-
-def _advice(error: Exception) -> str | None:
-    """For JAX's errors about shardings and traced sizes. It exports no class for them."""
-    text = f"{type(error).__name__}: {error}"
-    if isinstance(error, AutoparError):
-        return None
-    if text.startswith("ShardingTypeError"):
-        return (
-            "An array that is closed over keeps its Explicit axes in its type: pass it as an "
-            "argument. Code that names Explicit axes needs in_specs that agree with it."
-        )
-    if text.startswith("IndexError") and "Tracer" in text:
-        return "Use lax.dynamic_slice, or list the argument in static_argnums or static_argnames."
-    if "should match the mesh passed to shard_map" in text:
-        return "Use one mesh for the shard_map and for parallelize."
-    if "in_specs passed to shard_map" in text:
-        return "Over Explicit axes, give parallelize in_specs that agree with the shard_map's."
-    is_about_a_spec = "^DuplicateSpecError|^ValueError.*(with_sharding_constraint|Resource axis)"
-    return "" if re.search(is_about_a_spec, text, re.DOTALL) else None
 
 
 def _with_plain_primitives(jaxpr: Any) -> Any:

@@ -13,7 +13,8 @@ NodeFactor = tuple[Node, int]
 
 def can_split(graph: Graph, node: Node, factor: int, axis: str) -> bool:
     size = node.signature.factors[factor].size
-    return size % graph.mesh[axis] == 0 and axis not in node.op.origin.manual
+    origin = node.op.origin
+    return size % graph.mesh[axis] == 0 and axis not in origin.manual and not origin.divergent
 
 
 class Reach:

@@ -38,6 +38,7 @@ class Boundary:
     inputs: Mapping[int, Pin] = field(default_factory=dict)
     outputs: Mapping[int, Pin] = field(default_factory=dict)
     donated: Mapping[int, int] = field(default_factory=dict)  # output -> the input it replaces
+    updated: Mapping[int, int] = field(default_factory=dict)  # the same, but donated or not
 
 
 @dataclass(eq=False, slots=True)
@@ -103,7 +104,8 @@ class Graph:
 
     def _add_inputs(self) -> None:
         """A donated argument and the result that replaces it are one decision."""
-        replaced_by = {source: result for result, source in self.boundary.donated.items()}
+        replacing = {**self.boundary.updated, **self.boundary.donated}
+        replaced_by = {source: result for result, source in replacing.items()}
         for index, value in enumerate(self.program.inputs):
             pin, sources = self.boundary.inputs.get(index), []
             if (result := replaced_by.get(index)) is not None:

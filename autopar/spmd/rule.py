@@ -16,6 +16,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout, Reduction
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.program.ir import Op, Program, Value
+from autopar.program.names import ForeignName
 from autopar.spmd import examples, inference, notation
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.signature import Signature, whole_signature
@@ -92,6 +93,7 @@ class Rule:
     # Internal: set by the built-in rules, and by the table.
     traits: OpTraits = field(default=OpTraits())
     name: str = field(default="", compare=False)
+    first_name: str = field(default="", compare=False)  # which a rule keeps if it is lent
 
     def __post_init__(self) -> None:
         whole = self.whole.split() if isinstance(self.whole, str) else self.whole
@@ -191,7 +193,9 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
             if not isinstance(rule, Rule):
                 raise AutoparError(f"The rule for {name!r} is {rule!r}. Wrap it in ap.Rule(...).")
         named = {
-            name: rule if rule.name == name else dataclasses.replace(rule, name=name)
+            name: rule
+            if rule.name == name
+            else dataclasses.replace(rule, name=name, first_name=rule.first_name or name)
             for name, rule in rules.items()
         }
         super().__init__(named)
@@ -211,6 +215,8 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
         """FALLBACK if there is none. A custom op carries its own, which the table may override."""
         if isinstance(definition := op.params.get("definition"), CarriesRule):
             return definition.rule_in(self, op)
+        if isinstance(op.name, ForeignName):
+            return self.users_rule(str(op.name)) or FALLBACK
         rule: Rule = self._items.get(op.name, FALLBACK)
         if (op.regions or op.primitive is None) and (rule is FALLBACK or not rule.is_builtin):
             raise AutoparError(
@@ -218,6 +224,11 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
                 "rules=ap.RULES | {'my_op': rule}, and leave that rule in it."
             )
         return rule
+
+    def users_rule(self, name: str) -> Rule | None:
+        """The rule for a user's op of this name, which is never that of a built-in namesake."""
+        rule: Rule | None = self._items.get(name)
+        return None if rule and rule.is_builtin and rule.first_name == name else rule
 
     def signature_for(self, op: Op) -> Signature:
         return signature_of(self.rule_for(op), op)

@@ -31,13 +31,13 @@ def follow(plan: Plan, axis: str, through: str, op: str) -> list[AxisPath]:
     schedule = checked(plan)._schedule
     graph = schedule.graph
     check_axis(graph.mesh, axis)
-    known = sorted({*RULES, *graph.rules, *(each.name for each in graph.program.walk())})
+    known = sorted({*RULES, *graph.rules, *(str(each.name) for each in graph.program.walk())})
     for name in (through, op):
         if name not in known:
             close = ", ".join(difflib.get_close_matches(str(name), known, cutoff=0))
             raise AutoparError(f"The op {name!r} is unknown. The nearest names are: {close}.")
     starts, ends = (
-        [node for node in graph.nodes if node.role == "op" and node.op.name == name]
+        [node for node in graph.nodes if node.role == "op" and str(node.op.name) == name]
         for name in (through, op)
     )
     found = []

@@ -90,7 +90,7 @@ def check_rule(
         __tracebackhide__ = True
         graph, captured = _graph(fn, arrays, mesh, rules)
         nodes = [node for node in graph.nodes if node.role == "op"]
-        nodes = [node for node in nodes if only is None or node.op.name in only]
+        nodes = [node for node in nodes if only is None or str(node.op.name) in only]
         if missing := [node.op for node in nodes if node.is_fallback]:
             raise AssertionError(f"{missing[0]} has no rule.")
         rng = random.Random(0)

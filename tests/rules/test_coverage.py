@@ -32,7 +32,7 @@ LEFT_TO_THE_FALLBACK = {
     """,
     "about the layout or memory of a whole array on its devices": """
         global_array_to_host_local_array host_local_array_to_global_array inspect_sharding
-        layout_constraint relayout with_memory_space_constraint
+        relayout with_memory_space_constraint
     """,
     "needs checkify, which replaces it": "check",
     "collectives that XLA for CPU cannot run, so they run as written, untested": """
