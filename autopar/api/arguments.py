@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from autopar.api.updates import replaced_arguments, run_with_updates
 from autopar.errors import AutoparError
+from autopar.program import memory
 
 PyTreeDef = Any  # JAX's own class has no type information
 Args = tuple[Any, ...]
@@ -124,6 +126,7 @@ class Call:
     roots: tuple[str, ...]  # what errors call each dynamic positional argument
     names: tuple[str, ...]  # and each leaf
     positions: tuple[int, ...]  # of the dynamic positional arguments among all
+    on_host: frozenset[int]  # the leaves that lie, or are to lie, in host memory
 
     @classmethod
     def of(cls, args: Args, kwargs: Kwargs, static: Static, parameters: Parameters) -> Call:
@@ -137,7 +140,27 @@ class Call:
             for (side, root, *path), _ in leaves
         )
         types = tuple(_type_of(leaf, name) for (_, leaf), name in zip(leaves, names, strict=True))
-        return cls(tree, static, types, roots, names, positions)
+        on_host = frozenset(i for i, (_, leaf) in enumerate(leaves) if _is_on_host(leaf))
+        return cls(tree, static, types, roots, names, positions, on_host)
+
+    def under(self, specs: Sequence[Any]) -> Call:
+        """With each leaf in the memory that its spec names, if it names one."""
+        asked = enumerate(map(memory.asks_for_host, specs))
+        on_host = (i for i, host in asked if (i in self.on_host if host is None else host))
+        return replace(self, on_host=frozenset(on_host))
+
+    def memory_kind(self, index: int) -> str | None:
+        return memory.HOST if index in self.on_host else None
+
+    def apply(self, fn: Callable[..., Any], leaves: Sequence[Any], donate: Selection) -> Any:
+        """What `fn` returns for these tracers, with what it does to its arguments."""
+
+        def merged(args: Args, kwargs: Kwargs) -> Any:
+            args, kwargs = self.static.merge(args, kwargs)
+            return fn(*args, **kwargs)
+
+        donated = {leaf for tree in self.donated(donate) for leaf in tree.leaves}
+        return run_with_updates(merged, self.tree.unflatten(leaves), self.names, donated)
 
     def donated(self, selection: Selection) -> list[Subtree]:
         args, kwargs = Subtree(self.tree, 0).children()
@@ -146,6 +169,12 @@ class Call:
         chosen += [name in selection.names for name in names]
         trees = (*args.children(), *kwargs.children())
         return [tree for tree, is_donated in zip(trees, chosen, strict=True) if is_donated]
+
+
+def _is_on_host(leaf: Any) -> bool:
+    if isinstance(leaf, jax.core.Tracer):
+        return memory.is_on_host(leaf)
+    return bool(memory.asks_for_host(getattr(leaf, "sharding", None)))
 
 
 def _type_of(leaf: Any, name: str) -> jax.ShapeDtypeStruct:
@@ -191,11 +220,16 @@ def match_donated(
     `(params, opt_state)` and returns `params, opt_state, loss`.
     """
     types, tree = jax.tree.flatten(results)
-    matched: dict[int, int] = {}
+    given_up = {leaf for argument in donated for leaf in argument.leaves}
+    matched = {i: j for i, j in replaced_arguments(results).items() if j in given_up}
+    updated = set(matched.values())
+    busy = replaced_arguments(results).keys()
 
     def alike(result: Subtree, argument: Subtree) -> bool:
         return result.tree == argument.tree and all(
             i not in matched
+            and i not in busy
+            and j not in updated
             and (types[i].shape, types[i].dtype) == (arguments[j].shape, arguments[j].dtype)
             for i, j in zip(result.leaves, argument.leaves, strict=True)
         )

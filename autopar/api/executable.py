@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,25 +12,40 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from autopar.api.arguments import Call, Selection, split_static
+from autopar.api.contexts import is_staging
+from autopar.api.objects import holds_objects, unpack
 from autopar.api.request import Request
+from autopar.api.updates import Updated
+from autopar.errors import AutoparError
 from autopar.layouts.layout import Layout
 from autopar.lowering.dist2dense import dist2dense
+from autopar.plan import saving
+from autopar.plan.plan import Plan
+from autopar.program import memory
 from autopar.program.trace import Traced
 
 
 class Executable:
     def __init__(
-        self, request: Request, static: Selection, call: Call, arrived: Mapping[int, Layout]
+        self,
+        request: Request,
+        static: Selection,
+        call: Call,
+        arrived: Mapping[int, Layout],
+        earlier: Plan | None,
     ) -> None:
         self.call, self.arrived = call, arrived
-        self.plan, traced = request.plan(call, arrived)
+        self.plan, traced = request.plan(call, arrived, earlier)
         self.layouts = [buffer.layout for buffer in self.plan._schedule.root.inputs]
         self.shardings = jax.tree.leaves((self.plan.in_shardings, self.plan.kwarg_shardings))
         # A tracer from an enclosing transformation is gone by the next call.
         self.reusable = not any(isinstance(x, jax.core.Tracer) for x in traced.captured)
         # jit takes in_shardings only for a call without keyword arguments.
         self.places_arguments = not self.plan.kwarg_shardings and not call.static.kwargs
-        self.jitted = self._jit(request, static, traced)
+        jit, options = self._jit(request, static, traced), dict(self.plan.compiler_options)
+        self.jitted, self._nested = jit(compiler_options=options), jit()
+        self.run = self._run_with_options if options else self.jitted
+        self._own_options, self._donates = request.settings.compiler_options, any(request.donate)
         self._result_types = {(t.shape, t.dtype) for t in jax.tree.leaves(traced.results)}
 
     def _jit(self, request: Request, static: Selection, traced: Traced) -> Any:
@@ -45,7 +62,8 @@ class Executable:
         options: dict[str, Any] = {}
         if self.places_arguments:
             options["in_shardings"] = self.plan.in_shardings
-        return jax.jit(
+        return functools.partial(
+            jax.jit,
             parallelized,
             out_shardings=self.plan.out_shardings,
             static_argnums=[position for position, _, _ in self.call.static.args],
@@ -56,6 +74,57 @@ class Executable:
             **options,
         )
 
+    def _run_with_options(self, *args: Any, **kwargs: Any) -> Any:
+        """JAX takes options only from the outermost jit."""
+        if not is_staging():
+            return self.jitted(*args, **kwargs)
+        if self._own_options:
+            raise AutoparError(
+                "A function with compiler_options is called inside jax.jit, lax.scan or the like, "
+                "and is compiled with it. Give the options to the outermost jit instead."
+            )
+        return self._nested(*args, **kwargs)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return saving.decisions_digest(self.plan._saved)
+
+    @functools.cached_property
+    def shown_plan(self) -> Plan:
+        """With shardings in the shape of the caller's own arguments and result."""
+        plan, outs = self.plan, self.plan.out_shardings
+        ins = (plan.in_shardings, plan.kwarg_shardings)
+        if not holds_objects((ins, outs)):
+            return plan
+        args, kwargs = unpack(jax.tree.map(lambda x: x, ins), [])
+        outs = (
+            unpack(jax.tree.map(lambda x: x, outs.result), [])
+            if isinstance(outs, Updated)
+            else outs
+        )
+        return dataclasses.replace(
+            plan, in_shardings=args, kwarg_shardings=kwargs, out_shardings=outs
+        )
+
+    def trace(self) -> jax.stages.Traced:
+        call = self.call
+        placed = (t.update(sharding=s) for t, s in zip(call.types, self.shardings, strict=True))
+        args, kwargs = call.static.merge(*call.tree.unflatten(placed))
+        traced: jax.stages.Traced = self.jitted.trace(*args, **kwargs)
+        return traced
+
+    def moved(self, leaves: Sequence[Any], misplaced: Sequence[int]) -> list[Any]:
+        """The leaves, with those on the mesh. Donating one of them spares its original."""
+        placed = list(leaves)
+        moved = jax.device_put(
+            [leaves[i] for i in misplaced], [self.shardings[i] for i in misplaced]
+        )
+        for index in reversed(misplaced):
+            placed[index] = x = moved.pop()
+            if self._donates and _may_share_a_shard(leaves[index], self.shardings[index]):
+                placed[index] = jax.device_put(x, self.shardings[index], may_alias=False)
+        return placed
+
     def misplaced(self, leaves: Sequence[Any]) -> list[int]:
         """The arguments that are to be moved before the call, rather than by jit."""
 
@@ -65,12 +134,20 @@ class Executable:
             if not isinstance(leaf, jax.Array):
                 # jit moves a host array faster, but compiles again when a result takes its place.
                 may_be_state = (given.shape, given.dtype) in self._result_types
-                return self.places_arguments and sharding.is_fully_addressable and not may_be_state
+                by_jit = self.places_arguments and not memory.asks_for_host(sharding)
+                return by_jit and sharding.is_fully_addressable and not may_be_state
             alike = getattr(leaf.sharding, "mesh", None) == sharding.mesh
             return alike and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
         rows = enumerate(zip(leaves, self.shardings, self.call.types, strict=True))
         return [index for index, row in rows if not lies_right(*row)]
+
+
+def _may_share_a_shard(x: Any, sharding: NamedSharding) -> bool:
+    """A move keeps a shard that is already in place, even with may_alias=False."""
+    return isinstance(x, jax.Array) and x.sharding.shard_shape(x.shape) == sharding.shard_shape(
+        x.shape
+    )
 
 
 def _with_weakness(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> Any:

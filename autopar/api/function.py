@@ -6,22 +6,26 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from autopar.api import stages
 from autopar.api.arguments import Args, Call, Kwargs, Selection, Static, split_static
+from autopar.api.contexts import TraceContext, current_context, is_staging
 from autopar.api.executable import Executable
 from autopar.api.hosts import check_hosts_agree
+from autopar.api.objects import holds_objects, pack
 from autopar.api.request import Request
+from autopar.api.updates import apply_updates, keep_moved
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError
 from autopar.layouts.devices import compiles_only
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import read_pin
-from autopar.plan import saving
 from autopar.plan.plan import Plan
 from autopar.spmd.graph import pin_of
 
@@ -45,42 +49,44 @@ class Parallelized:
     def __init__(self, request: Request, static: Selection, options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, request.fn, updated=())
         self._request, self._static, self._options = request, static, options
-        self._executables: dict[Any, list[Executable]] = {}
+        # Those of a context go when JAX forgets it.
+        self._executables = WeakKeyDictionary[TraceContext, dict[Any, list[Executable]]]()
+        self._plans: dict[Any, Plan] = {}  # the latest for each signature, in any context
         self._recent: tuple[_Recent, ...] = ()  # replaced whole, since threads may share it
-        self._agreed: set[Executable] = set()
+        self._agreed: set[str] = set()
+        self._takes_objects = False  # looking for them on each call would be slow
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         dynamic, static = self._split(args, kwargs)
+        objects: list[Any] = []
+        if self._takes_objects:
+            dynamic = pack(dynamic, objects)
+            args, kwargs = static.merge(*dynamic)
         leaves, tree = jax.tree.flatten(dynamic)
-        key = (tree, static, _context(), _arrivals(leaves))
+        key = (tree, static, current_context(), _arrivals(leaves))
         for recent in self._recent:
             if recent.key == key:
                 recent.key = key  # a loop's arrays share these very objects, which compare quickly
                 break
         else:
+            if not objects and holds_objects(dynamic):
+                self._takes_objects = True
+                return self(*args, **kwargs)
             recent = self._prepare_call(key, dynamic, static, leaves)
         if recent.misplaced:
-            shardings = [recent.executable.shardings[index] for index in recent.misplaced]
-            moved = jax.device_put([leaves[index] for index in recent.misplaced], shardings)
-            for index, leaf in zip(recent.misplaced, moved, strict=True):
-                leaves[index] = leaf
-            args, kwargs = static.merge(*jax.tree.unflatten(tree, leaves))
-        return recent.executable.jitted(*args, **kwargs)
+            dynamic = jax.tree.unflatten(tree, recent.executable.moved(leaves, recent.misplaced))
+            args, kwargs = static.merge(*dynamic)
+            if objects and not is_staging():
+                keep_moved(objects, dynamic)
+        return apply_updates(recent.executable.run(*args, **kwargs), objects)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arrays or ShapeDtypeStructs. It touches no device."""
-        return self._executable(*self._split(args, kwargs)).plan
+        return self._executable_for(args, kwargs).shown_plan
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """JAX's own Traced, whose `lower(lowering_platforms=...)` can target any platform."""
-        executable = self._executable(*self._split(args, kwargs))
-        call = executable.call
-        placed = (
-            t.update(sharding=s) for t, s in zip(call.types, executable.shardings, strict=True)
-        )
-        args, kwargs = call.static.merge(*call.tree.unflatten(placed))
-        traced: jax.stages.Traced = executable.jitted.trace(*args, **kwargs)
-        return traced
+        return self._executable_for(args, kwargs).trace()
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """JAX's own Lowered. On an AbstractMesh it is for the hardware's platform."""
@@ -89,7 +95,9 @@ class Parallelized:
         lowered: jax.stages.Lowered = self.trace(*args, **kwargs).lower(
             lowering_platforms=platforms
         )
-        return lowered
+        return (
+            stages.Lowered(lowered) if holds_objects((args, kwargs, lowered.out_info)) else lowered
+        )
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -108,32 +116,39 @@ class Parallelized:
         executable = self._executable(dynamic, static)
         if not isinstance(mesh, Mesh):
             return _Recent(key, executable, [])
-        if executable not in self._agreed and mesh.is_multi_process:
-            check_hosts_agree(mesh, saving.decisions_digest(executable.plan._saved))
-            self._agreed.add(executable)
+        if mesh.is_multi_process and executable.digest not in self._agreed:
+            check_hosts_agree(mesh, executable.digest)
+            self._agreed.add(executable.digest)
         recent = _Recent(key, executable, executable.misplaced(leaves))
         if executable.reusable:
             self._recent = (recent, *self._recent[: _RECENT_CALLS - 1])
         return recent
 
+    def _executable_for(self, args: Args, kwargs: Kwargs) -> Executable:
+        dynamic, static = self._split(args, kwargs)
+        return self._executable(pack(dynamic, []), static)
+
     def _executable(self, dynamic: tuple[Args, Kwargs], static: Static) -> Executable:
         request = self._request
         call = Call.of(*dynamic, static, request.parameters)
+        specs = request.specs_of(call)
+        call = call.under(specs)
         arrived = {
             index: layout
-            for index, (leaf, spec) in enumerate(
-                zip(jax.tree.leaves(dynamic), request.specs_of(call), strict=True)
-            )
+            for index, (leaf, spec) in enumerate(zip(jax.tree.leaves(dynamic), specs, strict=True))
             if spec is None and not request.saved and (layout := _split_layout(leaf, request.mesh))
         }
-        known = self._executables.setdefault((call.tree, static, call.types, _context()), [])
+        signature = (call.tree, static, call.types, call.on_host)
+        known = self._executables.setdefault(current_context(), {}).setdefault(signature, [])
         for executable in known:
             as_planned = all(
                 executable.layouts[index] is layout for index, layout in arrived.items()
             )
             if as_planned and executable.arrived.keys() <= arrived.keys():
                 return executable
-        executable = Executable(request, self._static, call, arrived)
+        asked = (signature, *arrived.items())
+        executable = Executable(request, self._static, call, arrived, self._plans.get(asked))
+        self._plans[asked] = executable.plan
         if executable.reusable:
             known.append(executable)
         return executable
@@ -157,10 +172,11 @@ def hardware_of(step: Parallelized) -> Hardware:
     return step._request.settings.hardware
 
 
-def has_pins(step: Parallelized, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def has_pins(step: Parallelized, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
     """Whether the options or the function's own code could name a mesh axis."""
-    dynamic, static = step._split(tuple(args), dict(kwargs))
-    graph = step._request.prepare(Call.of(*dynamic, static, step._request.parameters), {}).graph
+    dynamic, static = step._split(tuple(given), dict(named))
+    args, kwargs = pack(dynamic, [])
+    graph = step._request.prepare(Call.of(args, kwargs, static, step._request.parameters), {}).graph
     return any(pin_of(node) for node in graph.nodes)
 
 
@@ -186,17 +202,6 @@ def _check_can_run(mesh: AnyMesh, leaves: Sequence[Any]) -> None:
             "in jax.set_mesh, a shard_map or another parallelized function. Call it outside, or "
             "call the plain function, step.__wrapped__."
         )
-
-
-def _context() -> tuple[Any, ...]:
-    """The settings of JAX that change what a function traces to."""
-    config: Any = jax.config
-    return (
-        config.jax_enable_x64,
-        config.jax_default_matmul_precision,
-        config.jax_threefry_partitionable,
-        config.jax_default_prng_impl,
-    )
 
 
 def _arrivals(leaves: list[Any]) -> list[Any]:

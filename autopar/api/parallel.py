@@ -40,6 +40,7 @@ def parallelize(
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
     donate_argnames: str | Iterable[str] = (),
+    compiler_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Runs a function written for one device on a mesh. Also a decorator, given `mesh=`.
 
@@ -58,6 +59,7 @@ def parallelize(
             it is detected.
         rules: from op name to Rule.
         plan: from `load_plan`, to skip planning.
+        compiler_options: for XLA, as jit's.
     """
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
@@ -88,7 +90,8 @@ def parallelize(
         op_specs = op_specs or saving.decode_specs(saving.saved_setting(saved, "op_specs"))
         hardware = hardware or Hardware.from_json(saving.saved_setting(saved, "hardware"))
     machine = resolve_hardware(hardware, mesh)
-    settings = Settings(strategy, _read_limit(memory_limit, machine), machine, op_specs or {})
+    limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
+    settings = Settings(strategy, limit, machine, op_specs or {}, for_xla)
     parameters = Parameters(fn)
     static = parameters.select("static", static_argnums, static_argnames)
     donate = parameters.select("donate", donate_argnums, donate_argnames)
@@ -99,6 +102,21 @@ def parallelize(
         fn, parameters, mesh, in_specs, kwarg_specs or {}, out_specs, settings, table, saved, donate
     )
     return Parallelized(request, static, options)
+
+
+def _read_compiler_options(given: Any) -> dict[str, Any]:
+    """XLA checks the names when it compiles, since they differ by platform."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and isinstance(value, str | int | float)
+        for name, value in given.items()
+    ):
+        raise AutoparError(
+            "compiler_options must be a dict from names to strings, numbers or booleans, "
+            f"not {given!r}."
+        )
+    return dict(given)
 
 
 def _read_limit(limit: float | str | None, hardware: Hardware) -> float:

@@ -12,10 +12,14 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters
+from autopar.api.objects import Repeat
+from autopar.api.updates import Updated
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin, read_pin, short_spec
+from autopar.program import memory
 from autopar.program.builder import Builder
+from autopar.program.divergence import warn_of_unmet
 from autopar.program.ir import Program, Value
 from autopar.schedule.ir import Buffer
 
@@ -66,6 +70,10 @@ def argument_specs(
 
 def spread(specs: Any, tree: Any, option: str, name: str) -> list[Any]:
     """A prefix of a tree, repeated for each of the tree's leaves."""
+    if isinstance(tree, Updated):
+        return [*spread(specs, tree.result, option, name), *[None] * len(tree.others)]
+    if isinstance(tree, Repeat):
+        return []
     if isinstance(specs, ByPath):
         return _match_paths(specs, tree, f"by_path in {option} for {name}")
     if _is_spec(specs) or jax.tree_util.all_leaves([specs]):
@@ -143,10 +151,14 @@ def pin_ops(program: Program, op_specs: Mapping[str, Any], mesh: MeshShape) -> N
             pattern = next((p for p in op_specs if op in paths and _matches(paths[op], p)), None)
             if pattern is not None and op_specs[pattern] is not None:
                 result, what = op.results[0], f"op_specs[{pattern!r}] on {op}"
-                op.result_pin = op.result_pin or read_pin(
-                    op_specs[pattern], result.shape, mesh, what
-                )
+                pin = read_pin(op_specs[pattern], result.shape, mesh, what)
+                if op.origin.divergent:
+                    warn_of_unmet(pin)
+                    continue
+                op.result_pin = op.result_pin or pin
                 pinned[result] = builder.pinned(result, op_specs[pattern], what, op.origin)
+                if memory.asks_for_host(op_specs[pattern]):
+                    raise AutoparError(f"{what} names host memory. Use jax.device_put there.")
         block.ops, block.outputs = builder.ops, [pinned.get(v, v) for v in block.outputs]
 
 
@@ -159,6 +171,13 @@ def read_pins(
     }
 
 
+def pin_result_memory(program: Program, out_specs: Sequence[Any], kept: Mapping[int, int]) -> None:
+    """A result lies in the memory that its spec names, or else in its argument's."""
+    on_host = {result: program.inputs[argument].on_host for result, argument in kept.items()}
+    asked = enumerate(map(memory.asks_for_host, out_specs))
+    memory.place_results(program, on_host | {i: host for i, host in asked if host is not None})
+
+
 def shardings_of(
     specs: Sequence[Any], buffers: Sequence[Buffer], mesh: AnyMesh
 ) -> list[NamedSharding]:
@@ -168,5 +187,6 @@ def shardings_of(
         spec = getattr(given, "spec", given)
         if spec is None or any(entry is PartitionSpec.UNCONSTRAINED for entry in spec):
             spec = short_spec(buffer.layout)
-        shardings.append(NamedSharding(mesh, spec))
+        kind = memory.HOST if buffer.value.on_host else getattr(given, "memory_kind", None)
+        shardings.append(NamedSharding(mesh, spec, memory_kind=kind))
     return shardings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import traceback
 import warnings
@@ -17,10 +18,18 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters, Selection, match_donated
-from autopar.api.pins import argument_specs, pin_ops, read_pins, shardings_of, spread
+from autopar.api.pins import (
+    argument_specs,
+    pin_ops,
+    pin_result_memory,
+    read_pins,
+    shardings_of,
+    spread,
+)
+from autopar.api.updates import replaced_arguments
 from autopar.cost.machine import Machine
 from autopar.cost.memory import memory_usage
-from autopar.errors import AutoparWarning
+from autopar.errors import AutoparError, AutoparWarning
 from autopar.explain.fit import check_fits
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
@@ -81,18 +90,27 @@ class Request:
             pins,
             read_pins(out_specs, [result for _, result in results], names, shape),
             match_donated(call.donated(self.donate), call.types, traced.results),
+            replaced_arguments(traced.results),
         )
+        pin_result_memory(program, out_specs, {**boundary.updated, **boundary.donated})
         pin_ops(program, settings.op_specs, shape)
         closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
         simplify(program, self.rules, shape, on_host)
         return Prepared(Graph(program, boundary, self.rules, shape), traced, specs, out_specs)
 
-    def plan(self, call: Call, arrived: Mapping[int, Layout]) -> tuple[Plan, Traced]:
+    def plan(
+        self, call: Call, arrived: Mapping[int, Layout], earlier: Plan | None
+    ) -> tuple[Plan, Traced]:
+        """`earlier` is a plan for the same call in another trace context, which may do again."""
         graph, traced, specs, out_specs = self.prepare(call, arrived)
         settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
-        if self.saved:
-            schedule = build_schedule(*saving.restore(self.saved, graph), machine.bucket_bytes)
+        decisions = saving.restore(self.saved, graph) if self.saved else None
+        if earlier and not decisions:
+            with contextlib.suppress(AutoparError):  # the program or its pins have changed
+                decisions = saving.restore(earlier._saved, graph)
+        if decisions:
+            schedule = build_schedule(*decisions, machine.bucket_bytes)
             usage = memory_usage(schedule, machine)
         else:
             with planning_progress() as progress:
@@ -112,12 +130,12 @@ class Request:
 
     def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
         def flat(*leaves: Any) -> Any:
-            args, kwargs = call.static.merge(*call.tree.unflatten(leaves))
-            return self.fn(*args, **kwargs)
+            return call.apply(self.fn, leaves, self.donate)
 
         def typed(index: int, plain: jax.ShapeDtypeStruct) -> Any:
             spec = pins[index].layout.spec if index in pins else PartitionSpec()
-            return plain.update(sharding=NamedSharding(self.mesh.abstract_mesh, spec))
+            mesh, kind = self.mesh.abstract_mesh, call.memory_kind(index)
+            return plain.update(sharding=NamedSharding(mesh, spec, memory_kind=kind))
 
         return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
 

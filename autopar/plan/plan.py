@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     memory_limit: float
     hardware: Hardware
     op_specs: Mapping[str, Any]
+    compiler_options: Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +50,10 @@ class Plan:
     @property
     def hardware(self) -> Hardware:
         return self._settings.hardware
+
+    @property
+    def compiler_options(self) -> Mapping[str, Any]:
+        return self._settings.compiler_options
 
     @functools.cached_property
     def wire_bytes(self) -> int:
