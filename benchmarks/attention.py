@@ -39,9 +39,10 @@ class Case:
     kv_heads: int
     dim: int
     causal: bool
+    scattered: bool = False  # the segments are given by ids, in a random order
 
     def operands(self) -> list[Array]:
-        """q, k, v, a cotangent, and the segments as both sides take them: bounds, and a mask."""
+        """q, k, v, a cotangent, and the segments for both sides: bounds or ids, and a mask."""
         rng, tokens = np.random.default_rng(0), sum(self.lengths)
         arrays = [
             jnp.asarray(rng.standard_normal((self.batch, tokens, heads, self.dim), "f"), DTYPE)
@@ -50,11 +51,14 @@ class Case:
         if len(self.lengths) == 1:
             return arrays
         ids = jnp.asarray(np.repeat(np.arange(len(self.lengths)), self.lengths))
+        if self.scattered:
+            ids = jnp.asarray(rng.permutation(np.asarray(ids)))
+            return [*arrays, ids, ids[:, None] == ids]
         return [*arrays, jnp.asarray(np.cumsum([0, *self.lengths])), ids[:, None] == ids]
 
     def ours(self, q: Array, k: Array, v: Array, cu: Any = None, mask: Any = None) -> Array:
-        if cu is None:
-            return ops.flash_attention(q, k, v, causal=self.causal)
+        if cu is None or self.scattered:
+            return ops.flash_attention(q, k, v, segment_ids=cu, causal=self.causal)
         return ops.flash_attn_unpadded(q, k, v, cu, cu, causal=self.causal)
 
     def peer(self, q: Array, k: Array, v: Array, cu: Any = None, mask: Any = None) -> Array:
@@ -64,8 +68,9 @@ class Case:
         )
 
     def kernel(self, operands: list[Array]) -> str:
-        op = "flash_attention" if len(self.lengths) == 1 else "flash_attn_unpadded"
-        types = operands[:3] + operands[4:5] * 2
+        dense = len(self.lengths) == 1 or self.scattered
+        op = "flash_attention" if dense else "flash_attn_unpadded"
+        types = operands[:3] + operands[4:5] * (1 if dense else 2)
         name, reason = kernel_for(PLATFORM, op, types, {"causal": self.causal})
         return f"{name} ({reason})" if reason else name
 
@@ -74,6 +79,8 @@ CHECKED = [
     Case("packed", 2, (300, 1, 77, 190), 4, 4, 80, causal=False),
     Case("packed causal", 2, (300, 1, 77, 190), 4, 2, 64, causal=True),
     Case("packed causal", 2, (300, 1, 77, 190), 6, 2, 128, causal=True),
+    Case("scattered", 2, (300, 77, 191), 6, 2, 128, causal=True, scattered=True),
+    Case("many segments", 2, (23,) * 26, 4, 2, 64, causal=True, scattered=True),
     Case("dense causal", 2, (600,), 6, 2, 128, causal=True),
 ]
 # The heads of Qwen2-VL's vision tower, on images of 224 to 896 pixels, and of its 7B decoder.

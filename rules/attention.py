@@ -231,9 +231,9 @@ def _scratch(site: Site, platform: str) -> int:
     held = max(scratch_bytes(call, platform) for call in calls)
     if site.axes("group"):  # this device's own K/V heads, and their gradients
         held += kv * narrow * (1 + _is_backward(site.op))
-    if site.axes("ring"):  # a chunk arriving and one leaving, a hop's results, and their wide sums
-        results, moving = (q + kv, kv) if _is_backward(site.op) else (q, 0)
-        held += (2 * kv + results) * narrow + (results + moving) * max(narrow, 4)
+    if site.axes("ring"):  # the chunk that arrives, a hop's results, and sums wider than results
+        results, arriving = (q + kv, kv) if _is_backward(site.op) else (q, 0)
+        held += (kv + results) * narrow + (results * (narrow < 4) + arriving) * max(narrow, 4)
     return held
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -10,9 +11,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.ops.attention import primitives
+from autopar.ops.attention import choice, primitives
 from autopar.ops.attention.call import call_of
-from autopar.ops.attention.choice import scratch_bytes
 
 pytestmark = [
     pytest.mark.compilers,
@@ -108,6 +108,15 @@ def test_a_causal_ring_compiles_to_the_kernel_that_its_plan_names(hardware, name
     assert kernels_in(step.lower(x, x, x).compile()) == kernels
 
 
+def test_gpus_that_only_compile_get_no_cudnn_beside_a_live_one(monkeypatch):
+    mesh, x = mesh_of("h100", 4), jax.ShapeDtypeStruct((4, 256, 2, 64), BF16)
+    live = SimpleNamespace(device_kind=mesh.devices.flat[0].device_kind, compute_capability="9.0")
+    monkeypatch.setattr(choice, "_local_gpu", lambda: live)
+    step = ap.parallelize(dense, mesh, P("d"))
+    assert list(step.plan(x, x, x).kernels.values()) == ["pallas (cudnn on a live GPU)"]
+    assert kernels_in(step.lower(x, x, x).compile()) == {"flash_forward"}
+
+
 @pytest.mark.parametrize("gradient", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize(
     ("hardware", "shape", "dtype", "segments"),
@@ -127,6 +136,6 @@ def test_scratch_is_near_the_compilers_temporaries(hardware, shape, dtype, segme
         lowered = jax.jit(functools.partial(op.bind, scale=0.1, causal=True)).lower(*operands)
     held = lowered.compile().memory_analysis().temp_size_in_bytes
     platform = ap.Hardware.preset(hardware).platform
-    assert scratch_bytes(call_of(op.name, operands, True), platform) / held == pytest.approx(
+    assert choice.scratch_bytes(call_of(op.name, operands, True), platform) / held == pytest.approx(
         1, 0.25
     )

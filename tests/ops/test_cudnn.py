@@ -186,8 +186,15 @@ def test_dense_attention_lowers_to_cudnn_alone(gpu):
 def test_segments_need_no_triton(gpu, monkeypatch):
     monkeypatch.delattr(ops.attention, "triton")
     monkeypatch.setitem(sys.modules, triton.__name__, None)
-    text = lowered(ids=True)
+    with jax.numpy_dtype_promotion("strict"), jax.enable_x64():
+        text = lowered(ids=True)
     assert calls(text) == [1, 1, 0] and text.count("max_seg_per_batch\\22: 2") == 2
+
+
+def test_without_cudnn_triton_runs_and_says_why(gpu, monkeypatch):
+    monkeypatch.delattr(f"{JAX_CUDNN}.check_cudnn_version")
+    with pytest.warns(ap.AutoparWarning, match="the pallas kernel.*cannot lower the cudnn kernel"):
+        assert calls(lowered(ids=True)) == [0, 0, 3]
 
 
 def test_without_the_packed_form_segments_go_one_at_a_time(gpu, monkeypatch):

@@ -17,7 +17,6 @@ from autopar.ops.attention.mask import Mask
 
 # Each of cuDNN's rounds moves whole arrays, so past a few the Pallas kernel should be faster.
 MOST_ROUNDS = 4
-_KERNELS = {"cuda": ("cudnn", "pallas"), "tpu": ("splash",)}
 
 
 class Target(NamedTuple):
@@ -54,19 +53,27 @@ def choose(call: Call, target: Target, partitioned: bool = False) -> Choice:
     """`partitioned` says that XLA has yet to split the op, as it has outside shard_map."""
     if target.platform == "cpu":
         return Choice("blockwise")
-    reason: str | None = f"there is no kernel for {target.platform}"
-    for kernel in _KERNELS.get(target.platform, ()):
+    if target.platform not in ("cuda", "tpu"):
+        return Choice("blockwise", f"there is no kernel for {target.platform}")
+    reasons = []
+    for kernel in _candidates(call, target):
         if reason := _refusal(kernel, call, target) or _failure(Choice(kernel), call, target):
-            continue
-        if partitioned:
-            reason = (
-                f"XLA cannot split the {kernel} kernel over devices; use parallelize or shard_map"
-            )
+            reasons.append(reason)
+        elif partitioned:
+            reasons.append(f"XLA cannot split {kernel} over devices; use parallelize or shard_map")
             break
-        return (
-            _by_segments(call, target) if kernel == "cudnn" and not call.plain else Choice(kernel)
-        )
-    return Choice("blockwise", reason)
+        elif kernel == "cudnn" and not call.plain:
+            return _by_segments(call, target)
+        else:
+            return Choice(kernel, "; ".join(reasons) or None)
+    return Choice("blockwise", "; ".join(dict.fromkeys(reasons)))
+
+
+def _candidates(call: Call, target: Target) -> list[str]:
+    """The accelerator's kernels, best first. To pass over one of them needs a reason."""
+    if target.capability and target.platform == "cuda" and suits_cudnn(call, _is_hopper(target)):
+        return ["cudnn", "pallas"]
+    return {"cuda": ["pallas"], "tpu": ["splash"]}.get(target.platform, [])
 
 
 def _by_segments(call: Call, target: Target) -> Choice:
@@ -109,7 +116,7 @@ def _refusal(kernel: str, call: Call, target: Target) -> str | None:
     if is_old_gpu(target):
         return "the GPU kernels need compute capability 8.0"
     if kernel == "cudnn":
-        return None if target.capability and suits_cudnn(call, _is_hopper(target)) else "no cuDNN"
+        return None
     if call.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"the GPU kernel takes bfloat16, float16 or float32, not {call.dtype}"
     if call.dim > 128:
@@ -211,7 +218,7 @@ def scratch_bytes(call: Call, platform: str) -> int:
     if 0 in (call.batch, call.tq, call.tk, call.heads):
         return 0
     target = Target(platform, None, 9.0)
-    taking = (name for name in _KERNELS.get(platform, ()) if not _refusal(name, call, target))
+    taking = (name for name in _candidates(call, target) if not _refusal(name, call, target))
     sizes = {"cudnn": cudnn.scratch, "pallas": _pallas_scratch, "splash": splash.scratch}
     return sizes.get(next(taking, ""), blockwise.scratch)(call)
 
@@ -225,4 +232,6 @@ def _pallas_scratch(call: Call) -> int:
 
     q = padded(call.tq, call.heads, 64 if call.gradient else 128)
     kv, lse = 2 * padded(call.tk, call.kv_heads, 64), call.tq * call.heads * 4
-    return call.batch * (3 * q + 2 * kv + 2 * lse if call.gradient else 2 * q + kv + lse)
+    if call.gradient:  # q, dout, K and V; and dq or else dk and dv, as two kernels run in turn
+        return call.batch * (2 * q + kv + max(q, kv) + 2 * lse)
+    return call.batch * (2 * q + kv + lse)

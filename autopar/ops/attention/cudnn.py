@@ -63,7 +63,7 @@ def forward(
     q: Array, k: Array, v: Array, mask: Mask, *, packed: int, **params: Any
 ) -> tuple[Array, Array]:
     """`(out, lse)`, taking `packed` segments in a round. If causal, `mask` must be `aligned`."""
-    batch, tokens, heads, _ = q.shape
+    (batch, tokens, heads, _), (k, v) = q.shape, _with_heads_for(q, k, v, packed)
 
     def one(queries: _Side, keys: _Side, results: Any) -> Any:
         qkv = queries.gather(q), keys.gather(k), keys.gather(v)
@@ -81,6 +81,7 @@ def backward(
     q: Array, k: Array, v: Array, mask: Mask, *saved: Array, packed: int, **params: Any
 ) -> Any:
     """`(dq, dk, dv)`, given `out`, `lse` and `dout`."""
+    shape, (k, v) = k.shape, _with_heads_for(q, k, v, packed)
 
     def one(queries: _Side, keys: _Side, grads: Any) -> Any:
         qkv = queries.gather(q), keys.gather(k), keys.gather(v)
@@ -89,7 +90,8 @@ def backward(
         found = residuals.backward(attend, qkv, out, queries.by_segment(lse), dout)
         return tuple(map(_Side.put, (queries, keys, keys), grads, found))
 
-    return _in_rounds(one, mask, packed, tuple(map(jnp.zeros_like, (q, k, v))))
+    dq, *dkv = _in_rounds(one, mask, packed, tuple(map(jnp.zeros_like, (q, k, v))))
+    return dq, *(x.reshape(*shape[:3], -1, shape[3]).sum(3) for x in dkv)
 
 
 def segment_count(mask: Mask) -> Array:
@@ -128,11 +130,17 @@ class _Side(NamedTuple):
     def by_segment(self, lse: Array) -> Array:
         """A gathered `[batch, tokens, heads]` as cuDNN has it: `[segments, heads, tokens]`."""
         batch, tokens, heads = lse.shape
-        rank = jnp.arange(tokens)
+        rank = jnp.arange(tokens, dtype=jnp.int32)[None, None]
         rows = _take(lse, (self.starts[..., None] + rank).reshape(batch, -1))
         real = (rank < self.lengths[..., None]).reshape(batch, -1, 1)
         rows = jnp.where(real, rows, 0).reshape(-1, tokens, heads)
         return rows[jnp.argsort(self.lse_rows().ravel())].swapaxes(1, 2)
+
+
+def _with_heads_for(q: Array, k: Array, v: Array, packed: int) -> list[Array]:
+    if packed == 1 or CUDNN_PACKS_GROUPED_HEADS:
+        return [k, v]
+    return [jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v)]
 
 
 def _take(x: Array, tokens: Array) -> Array:
@@ -160,7 +168,7 @@ def _in_rounds(one: Callable[..., Any], mask: Mask, packed: int, start: Sequence
 
     def body(n: Array, results: Any) -> Any:
         wanted = n * packed + jnp.arange(packed, dtype=jnp.int32)
-        these, used = jnp.take(ids, wanted, 1, mode="clip"), wanted < counts[:, None]
+        these, used = jnp.take(ids, wanted, 1, mode="clip"), wanted[None] < counts[:, None]
         return one(_side(mask.q_segment, these, used), _side(mask.k_segment, these, used), results)
 
     return lax.fori_loop(0, -(-counts.max() // packed), body, start)
@@ -182,10 +190,4 @@ def _attend(queries: _Side, keys: _Side, *, scale: float, causal: bool) -> resid
         layout[f"{name}_seqlen"] = lengths
         layout[f"{name}_offsets"] = jnp.pad(starts, ((0, 0), (0, 1)), constant_values=-1)
     kind = kinds.PADDING_CAUSAL if causal else kinds.PADDING
-
-    def attend(q: Array, k: Array, v: Array) -> Array:
-        if not CUDNN_PACKS_GROUPED_HEADS and q.shape[2] > k.shape[2]:
-            k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-        return function(q, k, v, scale=scale, mask_type=kind, **layout)
-
-    return attend
+    return partial(function, scale=scale, mask_type=kind, **layout)
