@@ -11,9 +11,12 @@ class Effort(NamedTuple):
     # and the whole not ten times as many. Beyond that, like nodes share one decision.
     exact_nodes: int = 150
     close_enough: float = 5e-3  # of the avoidable cost, where the search is not exact
-    # Table entries up to which all mesh axes move at once. Above it two move while the others hold.
+    # All mesh axes move at once if there are so few, and their tables have so few entries.
+    # Otherwise two move while the others hold, and with more than `paired_axes` only one.
+    most_axes: int = 3
     all_axes_at_once: int = 3_000_000
-    sweeps: int = 2  # over all pairs of axes
+    paired_axes: int = 4
+    sweeps: int = 2  # over all axes, if they take turns
     sweep_gain: float = 1e-3  # of the cost: sweeps stop when they gain less
 
     # Under a binding memory limit: how often the smallest plan is sought again, with the last peak

@@ -52,6 +52,10 @@ def communication(instruction: Instruction, schedule: Schedule, machine: Machine
 
 def totals(schedule: Schedule, machine: Machine, block: Block | None = None) -> Totals:
     rows = [Totals()]
+    if block is None:
+        arguments = (schedule.graph.made_by[buffer.value].node for buffer in schedule.root.inputs)
+        seconds = sum(compute_seconds(n, schedule.placements[n.index], machine) for n in arguments)
+        rows.append(Totals(compute_seconds=seconds))
     for instruction in (block or schedule.root).body:
         sent = communication(instruction, schedule, machine)
         rows += (Totals(each.transfer.bytes, each.seconds) for each in sent)

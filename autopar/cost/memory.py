@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from autopar.cost.machine import Machine
-from autopar.schedule.fusion import Fusion, fuses
-from autopar.schedule.ir import Block, Buffer, Instruction, Run, Schedule, is_heavy, moves_of
-from autopar.spmd.graph import local_bytes
+from autopar.cost.prices import copied_share
+from autopar.schedule.fusion import Fusion, Kernel, fuses
+from autopar.schedule.ir import (
+    Block,
+    Buffer,
+    Instruction,
+    Run,
+    Schedule,
+    is_backward,
+    is_heavy,
+    moves_of,
+    regions_of,
+)
 
-_LAYOUT_COPIES = 0.08  # what XLA adds to a large program's temporaries, by turning arrays
+_COPIES = "compiler's copies"
 
 
 class Held(NamedTuple):
+    """For the compiler's copies, `buffer` is the one that they are copies of, or scratch for."""
+
     buffer: Buffer
     bytes: int
-    kind: str  # arguments, results, activations, gradients, or gathered copies
+    kind: str  # arguments, results, activations, gradients, gathered copies or compiler's copies
     last_use: Instruction | None
     maker: Instruction | None
 
@@ -37,9 +49,15 @@ class Usage(NamedTuple):
         totals: Counter[str] = Counter()
         for held in self.at_peak:
             totals[held.kind] += held.bytes
-        if unlisted := self.peak - totals.total():
-            totals["compiler's copies"] = unlisted
         return dict(totals.most_common())
+
+
+class _Life(NamedTuple):
+    """Memory that is held from one kernel of a block to another, both included."""
+
+    first: int
+    last: int
+    held: Held
 
 
 _NOTHING = Usage(0, [], [])
@@ -47,82 +65,158 @@ _NOTHING = Usage(0, [], [])
 
 def memory_usage(schedule: Schedule, machine: Machine) -> Usage:
     """Arguments count throughout. A result that replaces a donated one takes no room of its own."""
-    root, mesh = schedule.root, schedule.mesh
-    in_place = [
-        root.outputs[result]
+    root, model = schedule.root, _Model(schedule, machine)
+    in_place = {
+        root.outputs[result]: root.inputs[argument]
         for result, argument in schedule.graph.boundary.donated.items()
         if root.outputs[result].layout is root.inputs[argument].layout
-    ]
+    }
     arguments = [
-        Held(buffer, local_bytes(buffer.value, buffer.layout, mesh), "arguments", None, None)
-        for buffer in root.inputs
+        Held(buffer, model.size(buffer), "arguments", None, None) for buffer in root.inputs
     ]
-    inner, base = _block_usage(schedule, root, in_place), sum(held.bytes for held in arguments)
-    scale = 1
-    timeline = [(instruction, base + int(scale * held)) for instruction, held in inner.timeline]
-    return Usage(base + int(scale * inner.peak), arguments + inner.at_peak, timeline)
+    inner, base = model.usage(root, in_place), sum(held.bytes for held in arguments)
+    timeline = [(instruction, base + held) for instruction, held in inner.timeline]
+    return Usage(base + inner.peak, arguments + inner.at_peak, timeline)
 
 
-def _block_usage(schedule: Schedule, block: Block, in_place: Sequence[Buffer] = ()) -> Usage:
-    """One block, less its inputs, which its caller holds."""
-    fusion = Fusion(block, schedule.mesh)
-    free = set(fusion.stored(in_place))
-    order = fusion.in_order(free)
-    if not order:
-        return _NOTHING
-    made = ((b, time) for time, kernel in enumerate(order) for b in kernel.instruction.outputs)
-    born = {buffer: time for buffer, time in made if buffer not in free}
-    last = dict(born)
-    for time, kernel in enumerate(order):
-        last.update((buffer, time) for buffer in kernel.reads if buffer in born)
-    results = set(fusion.stored(block.outputs))
-    last.update(dict.fromkeys(results, len(order)))
-    for time, kernel in enumerate(order):
-        dying = [buffer for buffer in kernel.reads if last.get(buffer) == time]
-        for buffer in _overwritten(schedule, fusion, kernel.instruction, dying):
-            last[buffer] -= 1
+class _Model:
+    def __init__(self, schedule: Schedule, machine: Machine) -> None:
+        self.schedule, self.platform = schedule, machine.hardware.platform
+        self.compiler = machine.hardware.compiler
 
-    change = np.zeros(len(order) + 2, np.int64)
-    for buffer, time in born.items():
-        change[time] += fusion.size(buffer)
-        change[last[buffer] + 1] -= fusion.size(buffer)
-    outer = change.cumsum()[: len(order)].tolist()
-    inner = [_regions_usage(schedule, kernel.instruction) for kernel in order]
-    peak = max(range(len(order)), key=lambda time: outer[time] + inner[time].peak)
+    def size(self, buffer: Buffer) -> int:
+        return self.compiler.stored_bytes(buffer.value, buffer.layout, self.schedule.mesh)
 
-    def held(buffer: Buffer) -> Held:
-        maker, readers = order[born[buffer]].instruction, fusion.readers.get(buffer)
-        kind = "results" if buffer in results and block is schedule.root else _kind(buffer, maker)
-        return Held(buffer, fusion.size(buffer), kind, readers[-1] if readers else None, maker)
+    def usage(self, block: Block, in_place: Mapping[Buffer, Buffer]) -> Usage:
+        """One block, less its inputs, which its caller holds."""
+        fusion = Fusion(block, self.size, self.compiler.fuses_into)
+        free = set(fusion.stored(in_place))
+        order = fusion.in_order(free)
+        if not order:
+            return _NOTHING
+        lives = [
+            *self._buffers(block, fusion, order, free),
+            *self._scratch(order),
+            *self._hoisted_casts(order),
+            *self._copied_state(fusion, order, in_place),
+        ]
+        change = np.zeros(len(order) + 2, np.int64)
+        for first, last, held in lives:
+            change[first] += held.bytes
+            change[last + 1] -= held.bytes
+        outer = change.cumsum()[: len(order)].tolist()
+        inner = [self._regions_usage(kernel.instruction) for kernel in order]
+        peak = max(range(len(order)), key=lambda time: outer[time] + inner[time].peak)
+        timeline = [
+            (instruction, around + within)
+            for kernel, around, usage in zip(order, outer, inner, strict=True)
+            for instruction, within in usage.timeline or [(kernel.instruction, 0)]
+        ]
+        alive = [held for first, last, held in lives if first <= peak <= last]
+        return Usage(outer[peak] + inner[peak].peak, alive + inner[peak].at_peak, timeline)
 
-    alive = [held(buffer) for buffer in born if born[buffer] <= peak <= last[buffer]]
-    timeline = [
-        (instruction, around + within)
-        for kernel, around, usage in zip(order, outer, inner, strict=True)
-        for instruction, within in usage.timeline or [(kernel.instruction, 0)]
-    ]
-    return Usage(outer[peak] + inner[peak].peak, alive + inner[peak].at_peak, timeline)
+    def _regions_usage(self, instruction: Instruction) -> Usage:
+        usages = (self.usage(region, {}) for region in regions_of(instruction))
+        return max(usages, key=lambda usage: usage.peak, default=_NOTHING)
+
+    def _buffers(
+        self, block: Block, fusion: Fusion, order: Sequence[Kernel], free: set[Buffer]
+    ) -> Iterator[_Life]:
+        made = ((b, time) for time, kernel in enumerate(order) for b in kernel.instruction.outputs)
+        born = {buffer: time for buffer, time in made if buffer not in free}
+        last = dict(born)
+        for time, kernel in enumerate(order):
+            last.update((buffer, time) for buffer in kernel.reads if buffer in born)
+        results = set(fusion.stored(block.outputs))
+        last.update(dict.fromkeys(results, len(order)))
+        for time, kernel in enumerate(order):
+            dying = [buffer for buffer in kernel.reads if last.get(buffer) == time]
+            for buffer in self._overwritten(fusion, kernel.instruction, dying):
+                last[buffer] -= 1
+        turn = next((t for t, kernel in enumerate(order) if is_backward(kernel.instruction)), 0)
+        for buffer, time in born.items():
+            maker, readers = order[time].instruction, fusion.readers.get(buffer)
+            is_result = buffer in results and block is self.schedule.root
+            kind = "results" if is_result else _kind(buffer, maker)
+            held = Held(buffer, self.size(buffer), kind, readers[-1] if readers else None, maker)
+            early = self.compiler.clears_stacks_early and self._is_backward_stack(buffer, maker)
+            yield _Life(min(time, turn) if early else time, last[buffer], held)
+
+    def _is_backward_stack(self, buffer: Buffer, maker: Instruction) -> bool:
+        port = self.schedule.graph.made_by[buffer.value].node.op
+        return (
+            bool(regions_of(maker))
+            and is_backward(maker)
+            and port.operands[0].ndim < buffer.value.ndim
+        )
+
+    def _overwritten(
+        self, fusion: Fusion, instruction: Instruction, dying: Sequence[Buffer]
+    ) -> list[Buffer]:
+        """Those of an instruction's dying operands over which it writes its results."""
+        if isinstance(instruction, Run) and instruction.regions:
+            reader = self.schedule.graph.reader
+            ports = ((b, reader[instruction.op, i].node) for i, b in enumerate(instruction.inputs))
+            carried = set(fusion.stored(b for b, port in ports if len(port.op.operands) > 1))
+            return [buffer for buffer in dying if buffer in carried]
+        is_collective = bool(moves_of(instruction)) and not fuses(instruction)
+        if is_heavy(instruction) or is_collective or not instruction.outputs:
+            return []
+        return [b for b in dying if self.size(b) == self.size(instruction.outputs[0])][:1]
+
+    def _scratch(self, order: Sequence[Kernel]) -> Iterator[_Life]:
+        """What a kernel or a collective needs while it runs, besides its operands and results."""
+        for time, (instruction, _) in enumerate(order):
+            size = 0.0
+            if isinstance(instruction, Run):
+                if instruction.node and (scratch := instruction.traits.scratch):
+                    size = scratch(self.schedule.site(instruction.node), self.platform)
+            elif self.compiler.transposes_for_collectives:
+                shares = (
+                    (copied_share(m.step, self.schedule.mesh), m) for m in moves_of(instruction)
+                )
+                size = sum(share * move.inputs[0].value.nbytes for share, move in shares)
+            if size:
+                yield _Life(
+                    time, time, Held(instruction.outputs[0], int(size), _COPIES, None, instruction)
+                )
+
+    def _hoisted_casts(self, order: Sequence[Kernel]) -> Iterator[_Life]:
+        """One narrow copy of a stack serves every scan that casts its slices, in both passes."""
+        lives: dict[Buffer, _Life] = {}
+        for time, (loop, _) in enumerate(order if self.compiler.hoists_casts else ()):
+            if not (isinstance(loop, Run) and len(loop.regions) == 1):
+                continue
+            (body,) = loop.regions
+            stacks = dict(zip(body.inputs, loop.inputs, strict=False))
+            for cast in body.body:
+                stack = stacks.get(cast.inputs[0]) if _narrows(cast) else None
+                if stack and stack.value.ndim > cast.inputs[0].value.ndim:
+                    size = stack.value.shape[0] * self.size(cast.outputs[0])
+                    first = lives[stack].first if stack in lives else time
+                    lives[stack] = _Life(first, time, Held(stack, size, _COPIES, None, None))
+        yield from lives.values()
+
+    def _copied_state(
+        self, fusion: Fusion, order: Sequence[Kernel], in_place: Mapping[Buffer, Buffer]
+    ) -> Iterator[_Life]:
+        """Copies of donated arguments, which are made first of all and last until their update."""
+        replaced = {stored: old for new, old in in_place.items() for stored in fusion.stored([new])}
+        for time, (instruction, _) in enumerate(order):
+            gathers = any(move.step.kind == "all-gather" for move in moves_of(instruction))
+            for old in filter(None, map(replaced.get, instruction.outputs)):
+                size = self.compiler.reordered_bytes(old.value, old.layout, self.schedule.mesh)
+                if gathers and self.compiler.copies_gathered_state:
+                    size = size or self.size(old)
+                if size:
+                    yield _Life(0, max(time - 1, 0), Held(old, size, _COPIES, None, None))
 
 
-def _overwritten(
-    schedule: Schedule, fusion: Fusion, instruction: Instruction, dying: Sequence[Buffer]
-) -> list[Buffer]:
-    """Those of an instruction's dying operands over which it writes its results."""
-    if isinstance(instruction, Run) and instruction.regions:
-        ports = (schedule.graph.reader[instruction.op, i] for i in range(len(instruction.inputs)))
-        pairs = zip(instruction.inputs, ports, strict=True)
-        carried = fusion.stored(b for b, port in pairs if len(port.node.op.operands) > 1)
-        return [buffer for buffer in dying if buffer in carried]
-    is_collective = bool(moves_of(instruction)) and not fuses(instruction)
-    if is_heavy(instruction) or is_collective or not instruction.outputs:
-        return []
-    return [b for b in dying if fusion.size(b) == fusion.size(instruction.outputs[0])][:1]
-
-
-def _regions_usage(schedule: Schedule, instruction: Instruction) -> Usage:
-    regions = instruction.regions if isinstance(instruction, Run) else ()
-    usages = (_block_usage(schedule, region) for region in regions)
-    return max(usages, key=lambda usage: usage.peak, default=_NOTHING)
+def _narrows(instruction: Instruction) -> bool:
+    if not isinstance(instruction, Run) or not instruction.traits.pointwise:
+        return False
+    widths = [buffer.value.itemsize for buffer in (*instruction.inputs, *instruction.outputs)]
+    return widths == [4, 2]
 
 
 def _kind(buffer: Buffer, maker: Instruction) -> str:

@@ -33,6 +33,11 @@ def made_bytes(node: Node, placement: Placement, mesh: MeshShape) -> int:
 
 def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float:
     mesh, traits = machine.mesh, node.traits
+    if node.role == "argument":  # a copy in and a copy out, each read and written
+        value, layout = node.op.results[0], placement.results[0]
+        return machine.compute_seconds(
+            0, 4 * machine.hardware.compiler.reordered_bytes(value, layout, mesh)
+        )
     if traits.aliases or traits.cheap:
         return 0.0
     touched: float = made_bytes(node, placement, mesh)

@@ -32,19 +32,29 @@ def reshard_steps(source: Layout, target: Layout, mesh: MeshShape) -> tuple[Step
     room = tuple(
         math.lcm(mesh.ways(a), mesh.ways(b)) for a, b in zip(source.dims, target.dims, strict=True)
     )
+    return _cheapest(source, target, room, mesh)[1]
 
-    @functools.cache
-    def best_from(layout: Layout) -> tuple[float, tuple[Step, ...]]:
-        if layout is target:
-            return 0.0, ()
-        options = []
-        for step in _moves(layout, target, room, mesh):
-            cost, rest = best_from(step.after)
-            sent = sum(t.bytes + _PER_COLLECTIVE for t in estimate(step, mesh))
-            options.append((cost + sent, (step, *rest)))
-        return min(options, key=lambda option: option[0])
 
-    return best_from(source)[1]
+@functools.lru_cache(maxsize=2**18)
+def _cheapest(
+    layout: Layout, target: Layout, room: Shape, mesh: MeshShape
+) -> tuple[float, tuple[Step, ...]]:
+    if layout is target:
+        return 0.0, ()
+    # Whatever comes next, a device must still receive all that its block grows by.
+    share, options = 1 / mesh.ways(target.split_axes), []
+    for number, step in enumerate(_moves(layout, target, room, mesh)):
+        sent = sum(t.bytes + _PER_COLLECTIVE for t in estimate(step, mesh))
+        options.append(
+            (sent + max(share - 1 / mesh.ways(step.after.split_axes), 0), number, sent, step)
+        )
+    best: tuple[float, int, tuple[Step, ...]] = (math.inf, 0, ())
+    for bound, number, sent, step in sorted(options):
+        if bound > best[0] + _PER_COLLECTIVE / 2:
+            break
+        cost, rest = _cheapest(step.after, target, room, mesh)
+        best = min(best, (cost + sent, number, (step, *rest)))
+    return best[0], best[2]
 
 
 def estimate(step: Step, mesh: MeshShape) -> list[Transfer]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import enum
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from autopar.layouts.mesh import MeshShape
 from autopar.schedule.ir import (
     Barrier,
     Block,
@@ -17,7 +18,6 @@ from autopar.schedule.ir import (
     is_heavy,
     is_hold,
 )
-from autopar.spmd.graph import local_bytes
 
 _SMALL_EXTRAS = 1.1  # an op that also reads a scale or a row of sums still reads "one" array
 
@@ -41,9 +41,29 @@ def aliases(instruction: Instruction) -> bool:
     )
 
 
+class Fuses(enum.IntEnum):
+    """Into which readers a compiler copies a cheap op, besides those that fuse themselves."""
+
+    ELEMENTWISE = 0
+    REDUCTIONS = 1
+    MATMULS = 2  # and reductions
+
+
+def _takes_in(reader: Instruction, into: Fuses) -> bool:
+    if fuses(reader) or not isinstance(reader, Run) or reader.node is None or reader.traits.kernel:
+        return fuses(reader)
+    if is_heavy(reader):
+        return into >= Fuses.MATMULS
+    reduces = any(factor.split.reduction for factor in reader.node.signature.factors)
+    return reduces and len(reader.inputs) == 1
+
+
 class Fusion:
-    def __init__(self, block: Block, mesh: MeshShape) -> None:
-        self.mesh, self._outputs = mesh, set(block.outputs)
+    def __init__(
+        self, block: Block, size: Callable[[Buffer], int], into: Fuses = Fuses.ELEMENTWISE
+    ) -> None:
+        self.size, self._into = functools.cache(size), into
+        self._outputs = set(block.outputs)
         self.readers: dict[Buffer, list[Instruction]] = {}
         for instruction in block.body:
             for buffer in dict.fromkeys(instruction.inputs):
@@ -57,9 +77,6 @@ class Fusion:
         self._remake_for(block.body[turn:])
         for instruction in block.body[turn:]:
             self._add(instruction)
-
-    def size(self, buffer: Buffer) -> int:
-        return local_bytes(buffer.value, buffer.layout, self.mesh)
 
     def stored(self, buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(b for buffer in buffers for b in self.backing.get(buffer, ())))
@@ -77,9 +94,14 @@ class Fusion:
 
     def _is_inlined(self, buffer: Buffer, reads: Collection[Buffer]) -> bool:
         readers = self.readers.get(buffer, [])
-        if buffer in self._outputs or not all(map(fuses, readers)):
-            return False
         read, size = sum(map(self.size, reads)), self.size(buffer)
+        if buffer in self._outputs:
+            return False
+        cheap = self._into and read <= _SMALL_EXTRAS * size
+        if cheap and all(_takes_in(reader, self._into) for reader in readers):
+            return True
+        if not all(map(fuses, readers)):
+            return False
         if len(set(map(is_backward, readers))) > 1:  # a residual, unless it is mostly a broadcast
             return 2 * read <= size
         return len(readers) < 2 or read <= size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -118,6 +119,13 @@ def regions_of(instruction: Instruction) -> tuple[Block, ...]:
     return instruction.regions if isinstance(instruction, Run) else ()
 
 
+def with_inputs(instruction: Instruction, inputs: tuple[Buffer, ...]) -> Instruction:
+    if isinstance(instruction, Bucket):
+        pairs = zip(instruction.moves, inputs, strict=True)
+        return Bucket(tuple(move._replace(inputs=(buffer,)) for move, buffer in pairs))
+    return instruction._replace(inputs=inputs)
+
+
 def known_trips(run: Run) -> int:
     count = run.traits.trips(run.op) if run.traits.trips else 1
     return 1 if count is None else count
@@ -142,11 +150,12 @@ def grows(step: Step, mesh: MeshShape) -> bool:
 
 
 def map_blocks(block: Block, rewrite: Callable[[Block], Block]) -> Block:
-    """Rewrites a block and every region within it, the innermost first."""
-    body = [
-        each._replace(regions=tuple(map_blocks(region, rewrite) for region in each.regions))
-        if isinstance(each, Run) and each.regions
-        else each
-        for each in block.body
-    ]
-    return rewrite(block._replace(body=body))
+    """Rewrites a block and every region within it. It stays the same object if nothing changes."""
+    body = list(block.body)
+    for at, each in enumerate(body):
+        if isinstance(each, Run) and each.regions:
+            regions = tuple(map_blocks(region, rewrite) for region in each.regions)
+            if any(map(operator.is_not, regions, each.regions)):
+                body[at] = each._replace(regions=regions)
+    changed = any(map(operator.is_not, body, block.body))
+    return rewrite(block._replace(body=body) if changed else block)

@@ -25,8 +25,6 @@ def _buckets(schedule: Schedule, bucket_bytes: int) -> Block:
 
 
 def _barriers(schedule: Schedule, _: int) -> Block:
-    if not schedule.graph.saves_memory:
-        return schedule.root
     return map_blocks(schedule.root, lambda block: insert_barriers(block, schedule))
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.cost.objectives import Objective
+from autopar.effort import EFFORT
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
 from autopar.search.folding import can_be_exact
@@ -128,7 +129,7 @@ def _axis_orders(graph: Graph, exact: bool) -> list[Axes]:
     The others multiply the choices, and most only mirror one of these.
     """
     axes = graph.mesh.axes
-    if exact and len(axes) <= 3:
+    if exact and len(axes) <= EFFORT.most_axes:
         return list(itertools.permutations(axes))
     pins = (pinned[0] for node in graph.nodes if (pinned := pin_of(node)))
     unusual = (d for pin in pins for d in pin.layout.dims if d != graph.mesh.ordered(d))

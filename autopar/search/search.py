@@ -19,7 +19,7 @@ from autopar.search.candidates import Candidates, Options
 from autopar.search.folding import fold
 from autopar.search.roles import Roles
 from autopar.solver.problem import Costs
-from autopar.spmd.graph import Graph, Node, local_bytes
+from autopar.spmd.graph import Graph, Node
 from autopar.spmd.placement import Choice, Placement
 
 # How many of an array (numbered through operands, then results) of a node hold scarce memory.
@@ -146,9 +146,15 @@ class Search:
     def _axis_groups(self) -> list[Axes]:
         axes = self.graph.mesh.axes
         sizes = (math.prod(len(allowed) for _, allowed in roles.allowed) for roles in self._roles)
-        if len(axes) <= 2 or sum(size**2 for size in sizes) <= EFFORT.all_axes_at_once:
+        entries = sum(size**2 for size in sizes)
+        if len(axes) <= 2 or (len(axes) <= EFFORT.most_axes and entries <= EFFORT.all_axes_at_once):
             return [axes]
-        return list(itertools.combinations(sorted(axes, key=lambda a: -self.graph.mesh[a]), 2))
+        if len(axes) > EFFORT.paired_axes:
+            return [(axis,) for axis in axes]
+        # Each axis moves with its two neighbours in a ring, so work grows only with their number.
+        ring = sorted(axes, key=lambda axis: -self.graph.mesh[axis])
+        pairs = [(ring[at - 1], axis) for at, axis in enumerate(ring)]
+        return [*pairs[1::2], *pairs[2::2], pairs[0]]
 
     def _options(self, member: Member, domain: tuple[Choice, ...]) -> Options:
         return self.candidates.options(self._example[member], domain)
@@ -159,12 +165,13 @@ class Search:
             terminal = Terminal(self._member[node.index], array)
             counts[terminal] = counts.get(terminal, 0) + count
         weights: dict[int, Costs] = {}
+        stored_bytes = self.candidates.objective.machine.hardware.compiler.stored_bytes
         for (member, array), count in counts.items():
             op, variable = self._example[member].op, self._variable(member.decision)
             value = (*op.operands, *op.results)[array]
             layouts = self._options(member, domains[member.decision]).layouts[array]
             held = np.array(
-                [local_bytes(value, layout, self.graph.mesh) for layout in layouts], float
+                [stored_bytes(value, layout, self.graph.mesh) for layout in layouts], float
             )
             weights[variable] = weights.get(variable, 0) + count * held
         return weights
