@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -42,14 +43,13 @@ def all_to_all(x: ArrayLike, axis: str | Axes) -> Array:
 
 def broadcast(x: ArrayLike, axis: str | Axes, src: int = 0) -> Array:
     """Device `src`'s `x`, on every device."""
-    axes = _bound("broadcast", axis)
-    return device.all_reduce(_from_source("broadcast", jnp.asarray(x), axes, src), axes)
+    return _from_source("broadcast", jnp.asarray(x), _bound("broadcast", axis), src, None)
 
 
 def scatter(x: ArrayLike, axis: str | Axes, src: int = 0) -> Array:
     """Hands row i of device `src`'s `[n, ...]` to device i."""
     rows, axes = _rows("scatter", x, axis)
-    return device.reduce_scatter(_from_source("scatter", rows, axes, src), axes, 0, tiled=False)
+    return _from_source("scatter", rows, axes, src, 0)[0]
 
 
 def _bound(name: str, axis: str | Axes) -> Axes:
@@ -74,7 +74,26 @@ def _rows(name: str, x: ArrayLike, axis: str | Axes) -> tuple[Array, Axes]:
     return rows, axes
 
 
-def _from_source(name: str, x: Array, axes: Axes, src: int) -> Array:
+def _from_source(name: str, x: Array, axes: Axes, src: int, dim: int | None) -> Array:
+    """Device `src`'s `x`, whole or scattered along `dim`."""
     if not 0 <= src < (n := lax.axis_size(axes)):
         raise AutoparError(f"{name}: src must be a device from 0 to {n - 1}, not {src}.")
-    return device.keep_where(lax.axis_index(axes) == src, x)
+    copy = _differentiable_copy if jnp.issubdtype(x.dtype, jnp.inexact) else _copy
+    return copy(x, axes, src, dim)
+
+
+def _copy(x: Array, axes: Axes, src: int, dim: int | None) -> Array:
+    return device.pool(device.keep_where(lax.axis_index(axes) == src, x), axes, dim)
+
+
+_differentiable_copy = jax.custom_jvp(_copy, nondiff_argnums=(1, 2, 3))
+
+
+@_differentiable_copy.defjvp
+def _copy_jvp(
+    axes: Axes, src: int, dim: int | None, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    """The tangent is summed as floats, since a sum of bits has no transpose."""
+    mine = jnp.where(lax.axis_index(axes) == src, *tangents, 0)
+    total = device.all_reduce(mine, axes) if dim is None else device.reduce_scatter(mine, axes, dim)
+    return _differentiable_copy(*primals, axes, src, dim), total

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 # JAX 0.10 gives cuDNN the offsets of packed keys as if they had as many heads as the queries.
 CUDNN_PACKS_GROUPED_HEADS = jax.__version_info__ >= (0, 12, 1)
@@ -33,3 +34,12 @@ def is_ordered(eqn: Any) -> bool:
 def open_jaxpr(closed: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants, from a Jaxpr or a ClosedJaxpr (one class since 0.12)."""
     return getattr(closed, "jaxpr", closed), list(getattr(closed, "consts", ()))
+
+
+def result_shardings(shardings: Any, types: Any) -> Any:
+    """The `out_shardings` that jit can honour. Before 0.12, XLA leaves a lone empty result whole
+    whatever it is asked, and JAX then cannot read that array."""
+    leaves = jax.tree.leaves(types)
+    if jax.__version_info__ >= (0, 12) or len(leaves) != 1 or leaves[0].size:
+        return shardings
+    return jax.tree.map(lambda sharding: sharding.update(spec=PartitionSpec()), shardings)

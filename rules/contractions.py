@@ -48,6 +48,8 @@ def absorb_transpose(op: Op, rewriter: Rewriter) -> list[Value] | None:
     dot = product.producer
     if dot is None or dot.name != "dot_general" or rewriter.uses[product] != 1:
         return None
+    if not rewriter.may_restate(dot):
+        return None
     contracted, batch = dot.params["dimension_numbers"]
     leading, rows_end = len(batch[0]), dot.operands[0].ndim - len(contracted[0])
     swapped = (*range(leading), *range(rows_end, product.ndim), *range(leading, rows_end))

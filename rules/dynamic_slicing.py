@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopar.exchange import device
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op, Value
 from autopar.rules.rewrites.fusion import overwrite
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import builtin
-from autopar.spmd.signature import SUM, Label, Signature, can_be_summed, signature
+from autopar.spmd.signature import PICK, Label, Signature, can_be_summed, signature
 from autopar.spmd.site import Site
 
 
@@ -32,7 +33,7 @@ def _slice(op: Op) -> Signature:
         op,
         [range(x.ndim) if can_be_summed(x) else kept, *[[]] * x.ndim],
         [kept],
-        dict.fromkeys(_cut_dims(x, y.shape), SUM),
+        dict.fromkeys(_cut_dims(x, y.shape), PICK),
         linear=[[0]],
     )
 
@@ -64,7 +65,7 @@ def _slice_local(site: Site, x: Array, *starts: Array) -> Array:
     split = [dim for dim in _cut_dims(site.op.operands[0], window) if site.axes(dim)]
     for dim in split:
         rows, mine = _rows(x, dim, _local_start(site, dim, starts[dim], window[dim]), window[dim])
-        x = lax.select(mine, rows, jnp.zeros_like(rows))
+        x = device.keep_where(mine, rows)
     # XLA merges this slice with one before or after it, such as a reshard's, and then clamps a
     # start that is out of range by the wrong size. So none is left out of range.
     at = [jnp.int32(0)] * x.ndim
@@ -94,11 +95,11 @@ def _update_local(site: Site, x: Array, update: Array, *starts: Array) -> Array:
 def _known_start(
     op: Op, rewriter: Rewriter, starts: Sequence[Value], window: Shape
 ) -> Shape | None:
-    known = [rewriter.constant(start) for start in starts]
-    if not known or not all(window) or any(start is None for start in known):
+    known = [at for start in starts if (at := rewriter.constant(start)) is not None]
+    if not known or not all(window) or len(known) < len(starts):
         return None
-    last = np.subtract(op.operands[0].shape, window)
-    return tuple(map(int, np.clip(np.array(known, np.int64), 0, last)))
+    room = zip(known, op.operands[0].shape, window, strict=True)
+    return tuple(min(max(int(start), 0), size - length) for start, size, length in room)
 
 
 def _static_slice(op: Op, rewriter: Rewriter) -> list[Value] | None:

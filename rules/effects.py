@@ -26,7 +26,7 @@ def _once(site: Site, *operands: Array) -> list[Array]:
         lambda: site.bind(*operands),
         lambda: [jnp.zeros(result.shape, result.dtype) for result in site.op.results],
     )
-    return [device.all_reduce(result, axes) for result in results]
+    return [device.pool(result, axes) for result in results]
 
 
 def _share_results(site: Site) -> list[Transfer]:

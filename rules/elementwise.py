@@ -30,17 +30,20 @@ def elementwise_signature(op: Op, linear: Groups = ()) -> Signature:
 def elementwise(
     notation: str = "... -> ...",
     linear: Callable[[Op], Groups] = lambda op: (),
-    evaluate: Callable[..., Any] | None = None,
+    on_integers: Callable[..., Any] | None = None,
     **traits: Any,
 ) -> Rule:
+    def evaluate(*operands: np.ndarray) -> Any:
+        exact = all(x.dtype.kind in "biu" for x in operands)  # NumPy's floats are not XLA's
+        return on_integers(*operands) if on_integers and exact else None
+
     return builtin(
         notation,
         lambda op: elementwise_signature(op, linear(op)),
-        evaluate=evaluate and (lambda op, *operands: evaluate(*operands)),
         padding=Padding(),
         pointwise=True,
         fuses=True,
-        **traits,
+        **{"evaluate": on_integers and evaluate} | traits,
     )
 
 
@@ -61,6 +64,18 @@ def high_product(a: Array, b: Array) -> Array:
 
 def _numerator(op: Op) -> Groups:
     return [[0]] if jnp.issubdtype(op.results[0].dtype, jnp.inexact) else []
+
+
+def _selected(which: np.ndarray, *cases: np.ndarray) -> np.ndarray | None:
+    chosen = [which.astype(np.int64) == position for position in range(len(cases))]
+    return np.select(chosen, cases, cases[0]) if np.any(chosen, axis=0).all() else None
+
+
+def _converted(x: np.ndarray, new_dtype: np.dtype[Any]) -> np.ndarray | None:
+    """NumPy and XLA wrap integers alike. They may round or saturate a float differently."""
+    y = x.astype(new_dtype)
+    wraps = x.dtype.kind in "biu" and y.dtype.kind in "biu"
+    return y if wraps or y.tolist() == x.tolist() else None
 
 
 _NONLINEAR = """
@@ -91,14 +106,16 @@ RULES = {
     "add_any": elementwise(_SUM, _all, rewrite=join_disjoint),
     "sub": elementwise(_SUM, _all, operator.sub),
     "neg": elementwise("... -> ...  [linear]", _all, operator.neg),
-    **{name: elementwise(evaluate=function) for name, function in _INDEX_ARITHMETIC.items()},
+    **{name: elementwise(on_integers=function) for name, function in _INDEX_ARITHMETIC.items()},
     "mul": elementwise("..., ... -> ...  [linear in 0; in 1]", lambda op: [[0], [1]], operator.mul),
     "mulhi": elementwise(local=lambda site, a, b: high_product(a, b)),
     "div": elementwise("..., ... -> ...  [linear in 0]", _numerator),
     "select_n": elementwise(
         "..., ..., ... -> ...  [linear in the cases]",
         lambda op: [range(1, len(op.operands))],
-        lambda which, *cases: np.choose(which, cases),
+        _selected,
     ),
-    "convert_element_type": elementwise("... -> ...  [linear if it widens]", _all, np.asarray),
+    "convert_element_type": elementwise(
+        "... -> ...  [linear if it widens]", _all, evaluate=_converted
+    ),
 }

@@ -16,7 +16,7 @@ from autopar.program.ir import Op
 from autopar.rules.access import Access, slices_of, window_of
 from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
 from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
-from autopar.spmd.signature import SUM, Label, Signature, Split, can_be_summed, signature
+from autopar.spmd.signature import PICK, Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
 
 _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
@@ -88,14 +88,20 @@ def _one_index_a_row(
     return finer, jnp.expand_dims(indices, at) + steps
 
 
-def _dropping(op: Op, access: Access) -> dict[str, Any]:
-    numbers = access.as_numbers_of(op)
-    return {"dimension_numbers": numbers, "mode": GatherScatterMode.FILL_OR_DROP, **_UNORDERED}
+def _reaching(op: Op, access: Access, mode: GatherScatterMode) -> dict[str, Any]:
+    return {"dimension_numbers": access.as_numbers_of(op), "mode": mode, **_UNORDERED}
+
+
+def _over_slices(flags: Array, access: Access, slices: Array) -> Array:
+    """One flag for each index, spread over the slice that it picks."""
+    picks = [dim for dim in range(slices.ndim) if dim not in access.window_dims]
+    return lax.broadcast_in_dim(flags, slices.shape, picks)
 
 
 def _fills(op: Op) -> bool:
-    dropping = op.params["mode"] == GatherScatterMode.FILL_OR_DROP
-    return bool(dropping and op.params["fill_value"] != 0)
+    """Whether an index out of bounds gives any bits but zeros."""
+    dropping, fill = op.params["mode"] == GatherScatterMode.FILL_OR_DROP, op.params["fill_value"]
+    return bool(dropping and (fill is None or any(np.asarray(fill).tobytes())))
 
 
 def _gather(op: Op) -> Signature:
@@ -104,7 +110,7 @@ def _gather(op: Op) -> Signature:
     if not can_be_summed(op.operands[0]):
         table = [None if name in indexed else name for name in table]
     linear = [] if _fills(op) else [[0]]
-    return signature(op, [table, indices], [slices], dict.fromkeys(indexed, SUM), linear=linear)
+    return signature(op, [table, indices], [slices], dict.fromkeys(indexed, PICK), linear=linear)
 
 
 def _gather_local(site: Site, table: Array, indices: Array) -> list[Array]:
@@ -117,11 +123,15 @@ def _gather_local(site: Site, table: Array, indices: Array) -> list[Array]:
         return site.bind(table, indices, slice_sizes=sizes)
     access, indices, valid = _local_access(site, indices, clip=clip)
     sizes = tuple(1 if dim in access.dropped_dims else size for dim, size in enumerate(sizes))
-    (rows,) = site.bind(table, indices, slice_sizes=sizes, fill_value=0, **_dropping(op, access))
+    (rows,) = site.bind(
+        table, indices, slice_sizes=sizes, **_reaching(op, access, GatherScatterMode.CLIP)
+    )
+    last = np.subtract(table.shape, sizes)[list(access.indexed_dims)].astype(np.int32)
+    mine = ((indices >= 0) & (indices <= last)).all(-1)
+    rows = device.keep_where(_over_slices(mine, access, rows), rows)
     if not _fills(op):
         return [rows]
-    picks = [dim for dim in range(rows.ndim) if dim not in Access.of(op).window_dims]
-    filled = lax.broadcast_in_dim(~valid & device.is_first(axes), rows.shape, picks)
+    filled = _over_slices(~valid & device.is_first(axes), Access.of(op), rows)
     return [lax.select(filled, lax.full_like(rows, op.params["fill_value"]), rows)]
 
 
@@ -143,7 +153,9 @@ def _scatter_local(site: Site, table: Array, indices: Array, updates: Array) -> 
         return site.bind(table, indices, updates)
     clip = site.op.params["mode"] == GatherScatterMode.CLIP
     access, indices, _ = _local_access(site, indices, clip=clip)
-    return site.bind(table, indices, updates, **_dropping(site.op, access))
+    return site.bind(
+        table, indices, updates, **_reaching(site.op, access, GatherScatterMode.FILL_OR_DROP)
+    )
 
 
 def _padded_params(op: Op) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import FftType
 
 from autopar.program.ir import Op, Value
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature
+from autopar.spmd.site import Site
 
 
 def _over_batches(core_rank: int, **traits: Any) -> Rule:
@@ -36,6 +38,21 @@ def _triangular_solve(op: Op) -> Signature:
 
 def _fft(op: Op) -> Signature:
     return batched(op, op.operands[0].ndim - len(op.params["fft_lengths"]), linear=[[0]])
+
+
+def _fft_local(site: Site, x: Array) -> Array:
+    """XLA's FFT for CPUs needs row-major arrays, yet takes on a neighbouring collective's order."""
+
+    def row_major(x: Array) -> Array:
+        constrained: Array = with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+        return constrained
+
+    transformed: Array = lax.platform_dependent(
+        x,
+        cpu=lambda x: row_major(site.bind(row_major(x))[0]),
+        default=lambda x: site.bind(x)[0],
+    )
+    return transformed
 
 
 def _one_dimension_at_a_time(op: Op, rewriter: Rewriter) -> list[Value] | None:
@@ -72,5 +89,7 @@ RULES = {
     "lu_pivots_to_permutation": _over_batches(1),
     "tridiagonal_solve": _over_batches(1),
     "triangular_solve": builtin("... _ _, ... _ n -> ... _ n", _triangular_solve),
-    "fft": builtin("... _ -> ... _  [linear]", _fft, rewrite=_one_dimension_at_a_time),
+    "fft": builtin(
+        "... _ -> ... _  [linear]", _fft, local=_fft_local, rewrite=_one_dimension_at_a_time
+    ),
 }

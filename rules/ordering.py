@@ -16,7 +16,7 @@ from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.program.ir import Op
 from autopar.spmd.rule import Rule, builtin
-from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature
+from autopar.spmd.signature import EXCHANGE, PICK, Label, Signature, signature
 from autopar.spmd.site import Site
 
 
@@ -104,7 +104,7 @@ def _scatter_back_local(site: Site, g: Array, indices: Array) -> list[Array]:
 
 def _pick(op: Op) -> Signature:
     table, picks = along(op, op.params["axis"], "n"), along(op, op.params["axis"], "k")
-    return signature(op, [table, picks], [picks], {"n": SUM}, linear=[[0]])
+    return signature(op, [table, picks], [picks], {"n": PICK}, linear=[[0]])
 
 
 def pick_rule(call: Callable[..., Any]) -> Rule:

@@ -136,9 +136,8 @@ def _local(site: Site, x: Array) -> Array:
     return x
 
 
-def _constant(op: Op, x: np.ndarray) -> np.ndarray:
-    order = op.params["dimensions"]
-    return (x if order is None else x.transpose(order)).reshape(op.results[0].shape)
+def _constant(x: np.ndarray, new_sizes: Shape, dimensions: Shape | None = None) -> np.ndarray:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
 RULES = {

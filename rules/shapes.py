@@ -8,8 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from autopar import ops
+from autopar.layouts.layout import Shape
 from autopar.program.ir import Op
 from autopar.rules.contractions import absorb_transpose
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -36,19 +38,25 @@ def broadcast_rule(targets: Callable[[Op], Sequence[int]], **traits: Any) -> Rul
         kept = [d if n == y.shape[d] else None for d, n in zip(targets(op), x.shape, strict=True)]
         return signature(op, [kept], [range(y.ndim)], linear=[[0]])
 
-    def evaluate(op: Op, x: np.ndarray) -> np.ndarray:
-        return np.expand_dims(x, [d for d in range(op.results[0].ndim) if d not in targets(op)])
-
     return builtin(
         "a _ -> new a wide  [linear]",
         derive,
         local=_at_local("shape"),
-        evaluate=evaluate,
+        evaluate=_broadcast_constant,
         padding=_resized("shape"),
         cheap=True,
         fuses=True,
         **traits,
     )
+
+
+def _broadcast_constant(
+    x: np.ndarray, shape: Shape, broadcast_dimensions: Sequence[int] | None = None
+) -> np.ndarray:
+    if broadcast_dimensions is None:
+        return x
+    x = x.transpose(np.argsort(broadcast_dimensions))
+    return np.expand_dims(x, [d for d in range(len(shape)) if d not in broadcast_dimensions])
 
 
 def _right_aligned(op: Op) -> range:
@@ -67,9 +75,8 @@ def _iota_local(site: Site) -> Array:
     return index.astype(site.op.results[0].dtype)
 
 
-def _iota_constant(op: Op) -> np.ndarray:
-    dim: int = op.params["dimension"]
-    return np.indices(op.results[0].shape, sparse=True)[dim]
+def _iota_constant(dtype: Any, shape: Shape, dimension: int) -> np.ndarray:
+    return np.indices(shape, sparse=True)[dimension]
 
 
 def _transpose(op: Op) -> Signature:
@@ -134,7 +141,7 @@ RULES = {
         "-> _",
         whole_signature,
         local=_literal,
-        evaluate=lambda op: op.params["value"],
+        evaluate=lambda value: None if isinstance(value, Tracer) else value,
         **_MADE,
     ),
     "iota": builtin(
@@ -151,7 +158,7 @@ RULES = {
     "squeeze": builtin(
         "a _ b -> a b  [linear]",
         _squeeze,
-        evaluate=lambda op, x: x.reshape(op.results[0].shape),
+        evaluate=lambda x, dimensions: x.squeeze(dimensions),
         padding=Padding(),
         fuses=True,
     ),
@@ -159,7 +166,7 @@ RULES = {
         "a b -> b a  [linear]",
         _transpose,
         rewrite=absorb_transpose,
-        evaluate=lambda op, x: x.transpose(op.params["permutation"]),
+        evaluate=lambda x, permutation: x.transpose(permutation),
         padding=Padding(),
         fuses=True,
     ),

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopar.exchange.bits import from_bits, to_bits
 from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, Tiling, plan_route, tiling
 from autopar.exchange.transfer import Transfer
@@ -34,7 +35,7 @@ from autopar.spmd.signature import Label, Signature, Split, can_be_summed, signa
 from autopar.spmd.site import Site
 
 # A result too small to split is left a partial sum of what each device holds of it.
-_MOVED = Split("sum", exchange=True, lenient=True)
+_MOVED = Split("sum", exchange=True, lenient=True, disjoint=True)
 
 
 def _derive(op: Op) -> Signature:
@@ -106,7 +107,9 @@ def _local(site: Site, *operands: Array) -> Sequence[Array]:
         fill = operands[-1] if boxes.fills else 0
         blank = [jnp.full(site.result_shape(i), fill, y.dtype) for i, y in enumerate(op.results)]
         sources = [lax.rev(x, boxes.mirrored) for x in operands[: len(operands) - boxes.fills]]
-        return deliver(_route(site, boxes), sources, blank)
+        # As bits, since XLA may select narrow floats as wider ones, which changes their NaNs.
+        bits = deliver(_route(site, boxes), [*map(to_bits, sources)], [*map(to_bits, blank)])
+        return [from_bits(y, op.results[0].dtype) for y in bits]
     if op.name == "slice":
         limits = map(min, op.params["limit_indices"], site.operand_shape())
         return site.bind(*operands, limit_indices=tuple(limits))
@@ -149,9 +152,10 @@ def _end(start: Shape, copy: Copy) -> Shape:
     return tuple(at + size for at, size in zip(start, copy.size, strict=True))
 
 
-def _sliced_constant(op: Op, x: np.ndarray) -> np.ndarray:
-    strides = op.params["strides"] or [1] * x.ndim
-    return x[tuple(map(slice, op.params["start_indices"], op.params["limit_indices"], strides))]
+def _sliced_constant(
+    x: np.ndarray, start_indices: Shape, limit_indices: Shape, strides: Shape = ()
+) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
 def _rule(notation: str, rewrite: Rewrite = fuse, **traits: Any) -> Rule:
@@ -172,12 +176,12 @@ RULES = {
     "pad": _rule("a s, -> a s", fuse_or_unstride),
     "concatenate": _rule(
         "a s, a s -> a s",
-        evaluate=lambda op, *parts: np.concatenate(parts, op.params["dimension"]),
+        evaluate=lambda *parts, dimension: np.concatenate(parts, dimension),
         call=lambda *parts, dimension: lax.concatenate(parts, dimension),
     ),
     "split": _rule("a s -> a s, a s"),
     "rev": _rule(
-        "a s -> a s", cancel_reversals, evaluate=lambda op, x: np.flip(x, op.params["dimensions"])
+        "a s -> a s", cancel_reversals, evaluate=lambda x, dimensions: np.flip(x, dimensions)
     ),
     "splice": _rule(
         "a s, a s -> a s", passes=(fold_into_padding, frame_uneven_dims, merge_siblings)

@@ -11,6 +11,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding
 
+from autopar import compat
 from autopar.api.arguments import Call, Selection, split_static
 from autopar.api.contexts import is_staging
 from autopar.api.objects import holds_objects, unpack
@@ -65,7 +66,7 @@ class Executable:
         return functools.partial(
             jax.jit,
             parallelized,
-            out_shardings=self.plan.out_shardings,
+            out_shardings=compat.result_shardings(self.plan.out_shardings, types),
             static_argnums=[position for position, _, _ in self.call.static.args],
             static_argnames=static.names,
             donate_argnums=[i for i in range(count) if request.donate.has_position(i, count)],

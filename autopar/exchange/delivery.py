@@ -76,4 +76,5 @@ def _with_room(x: Array, starts: Sequence[Shape], window: Shape) -> Array:
     overrun = np.maximum(np.max(starts, axis=0) + window - np.array(x.shape), 0)
     if not overrun.any():
         return x
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, int(extra), 0) for extra in overrun])
+    widths = [(0, int(extra)) for extra in overrun]
+    return device.on_data(lambda data: jnp.pad(data, widths + [(0, 0)] * (data.ndim - x.ndim)), x)

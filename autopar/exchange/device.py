@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopar.exchange.bits import from_bits, in_words, on_bits, on_ranks, to_bits
 from autopar.layouts.layout import Reduction
 from autopar.layouts.mesh import Axes
 
@@ -19,23 +20,39 @@ def is_key(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+def has_zero(dtype: Any) -> bool:
+    """Random keys have none, nor does a float that is all exponent."""
+    return not jnp.issubdtype(dtype, jax.dtypes.extended) and _holds(dtype, 0.0)
+
+
+@functools.cache
+def _holds(dtype: Any, number: float) -> bool:
+    return dtype != jax.dtypes.float0 and bool(np.array(number).astype(dtype) == number)
+
+
 def neutral(op: Reduction, dtype: Any) -> Any:
     """The value that leaves any other unchanged under a reduction."""
     if op == "sum":
         return 0
     if dtype == jnp.bool_:
         return op == "min"
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min, dtype)
-    return np.inf if op == "min" else -np.inf
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    if not is_integer and _holds(dtype, np.inf):
+        return np.inf if op == "min" else -np.inf
+    limits: Any = jnp.iinfo(dtype) if is_integer else jnp.finfo(dtype)  # type: ignore[no-untyped-call]
+    return np.array(limits.max if op == "min" else limits.min, dtype)
 
 
 def on_data(move: Callable[[Array], Array], x: Array) -> Array:
-    """Moves a key array as its integers, whose dimensions trail the array's own."""
+    """Moves a key array as its integers, whose dimensions trail the array's own, and a type of
+    under 8 bits as bytes, since XLA's collectives refuse or garble some of those."""
     if is_key(x.dtype):
         data = move(jax.random.key_data(x))
         keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         return keys
+    if x.dtype != jnp.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8:
+        byte = jnp.int8 if jnp.issubdtype(x.dtype, jnp.integer) else jnp.float8_e4m3fn
+        return move(x.astype(byte)).astype(x.dtype)
     return move(x)
 
 
@@ -44,8 +61,9 @@ def is_first(axes: Axes) -> Array:
 
 
 def keep_where(keep: Array, x: Array) -> Array:
-    """`x` where `keep`, and zeros elsewhere."""
-    return on_data(lambda data: jnp.where(keep, data, jnp.zeros_like(data)), x)
+    """`x` where `keep`, and no bit set elsewhere. XLA may select narrow floats as wider ones."""
+    kept = on_data(lambda data: jnp.where(keep, data, jnp.zeros_like(data)), to_bits(x))
+    return from_bits(kept, x.dtype)
 
 
 def all_reduce(x: Array, axes: Axes, op: Reduction = "sum") -> Array:
@@ -55,23 +73,30 @@ def all_reduce(x: Array, axes: Axes, op: Reduction = "sum") -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return _extreme(x, axes, op)
     reduce: Callable[[Array, Axes], Array] = lax.pmin if op == "min" else lax.pmax
-    return reduce(x.astype(jnp.uint8), axes) != 0 if x.dtype == jnp.bool_ else reduce(x, axes)
+    if x.dtype == jnp.bool_:
+        return reduce(x.astype(jnp.uint8), axes) != 0
+    return on_data(lambda data: reduce(data, axes), x)
+
+
+def pool(x: Array, axes: Axes, dim: int | None = None) -> Array:
+    """The sum of arrays of which at most one has any bit set in each element, scattered along
+    `dim` if that is given. A sum of floats would lose subnormals, -0.0 and the payloads of NaNs."""
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return all_reduce(x, axes) if dim is None else reduce_scatter(x, axes, dim)
+    if dim is None:
+        return on_bits(lambda bits: in_words(lambda words: all_reduce(words, axes), bits), x)
+    n = lax.axis_size(axes)
+    before, rows, after = x.shape[:dim], x.shape[dim] // n, x.shape[dim + 1 :]
+    scatter = functools.partial(reduce_scatter, axes=axes, dim=dim)
+    mine = on_bits(lambda bits: in_words(scatter, bits, dim), x.reshape(*before, n, rows, *after))
+    return mine.reshape(*before, rows, *after)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _extreme(x: Array, axes: Axes, op: Reduction) -> Array:
+    """pmax and pmin drop a float's NaN, which a maximum on one device keeps."""
     reduce: Callable[[Array, Axes], Array] = lax.pmax if op == "max" else lax.pmin
-    # pmax and pmin drop NaN, which a maximum on one device keeps. So reduce integers that sort
-    # as the floats do, with NaN at the winning end.
-    integer = jnp.dtype(f"int{8 * x.dtype.itemsize}")
-    limits = np.iinfo(integer)
-
-    def flip_negatives(bits: Array) -> Array:
-        return jnp.where(bits < 0, bits ^ jnp.array(limits.max, integer), bits)
-
-    nan = jnp.array(limits.max if op == "max" else limits.min, integer)
-    ranks = jnp.where(jnp.isnan(x), nan, flip_negatives(lax.bitcast_convert_type(x, integer)))
-    return lax.bitcast_convert_type(flip_negatives(reduce(ranks, axes)), x.dtype)
+    return on_ranks(lambda ranks: reduce(ranks, axes), x, nan_is_greatest=op == "max")
 
 
 @_extreme.defjvp

@@ -12,14 +12,21 @@ from autopar.layouts.layout import Shape
 from autopar.layouts.mesh import MeshShape
 
 
-def run_step(step: Step, x: Array, shape: Shape, mesh: MeshShape) -> Array:
-    """`x` is this device's block of a value whose whole shape is `shape`."""
+def run_step(step: Step, x: Array, shape: Shape, mesh: MeshShape, bitwise: bool = False) -> Array:
+    """`x` is this device's block of a value whose whole shape is `shape`.
+
+    A `bitwise` step completes a sum in which each element has one term, and keeps that term's bits.
+    """
+    if not x.size:
+        return jnp.zeros(step.after.local_shape(shape, mesh), x.dtype)
     changed = [d for d, axes in enumerate(step.before.dims) if axes != step.after.dims[d]]
     match step.kind:
         case "slice":
             return device.own_part(x, step.axes, changed[0])
         case "mask":
             return device.keep_where(device.is_first(step.axes), x)
+        case "all-reduce" | "reduce-scatter" if bitwise:
+            return device.pool(x, step.axes, *changed)
         case "all-reduce":
             return device.all_reduce(x, step.axes, step.before.partial[step.axes[0]])
         case "reduce-scatter":

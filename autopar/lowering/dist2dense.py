@@ -22,6 +22,7 @@ from autopar.lowering.buckets import run_together
 from autopar.program import memory
 from autopar.program.context import as_written, at_line
 from autopar.program.ir import Origin
+from autopar.program.promotion import standard_promotion
 from autopar.schedule.ir import Barrier, Block, Bucket, Buffer, Instruction, Run, Schedule, moves_of
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import OpTraits
@@ -70,6 +71,7 @@ def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
     return typed
 
 
+@standard_promotion()
 def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
     env: dict[Buffer, Any] = dict(zip(block.inputs, inputs, strict=True))
     for instruction in block.body:
@@ -93,7 +95,7 @@ def _run(schedule: Schedule, instruction: Instruction, operands: Sequence[Any]) 
         if isinstance(instruction, Bucket):
             sent = run_together([move.step for move in moves], sent, schedule.mesh)
         else:
-            sent = [run_step(first.step, sent[0], value.shape, schedule.mesh)]
+            sent = [run_step(first.step, sent[0], value.shape, schedule.mesh, first.bitwise)]
         return [memory.moved(y, memory.is_on_host(x)) for x, y in zip(blocks, sent, strict=True)]
 
 

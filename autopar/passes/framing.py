@@ -21,6 +21,7 @@ from autopar.layouts.layout import Reduction, Shape
 from autopar.program.ir import Op, Origin, Program, Value
 from autopar.rules.boxes import Part, Splice, all_of, boxes_of, moved_dims, with_entry
 from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.signature import can_be_summed
 
 Users = dict[Value, list[tuple[Op | Program, int]]]
 # The largest share of a frame that may be spare, without and with a matmul to pay for it.
@@ -173,6 +174,8 @@ def _paddable(
     alone = all(named[i][d] == factors and arrays[i].shape[d] == span.size for i, d in places)
     masks = padding.masks if factor.split.exchange else factor.split.reduction
     if not alone or (factor.split.exchange and not masks) or not padding.allows(op, factor.name):
+        return []
+    if not all(can_be_summed(arrays[i]) for i, _ in places):  # a frame starts as zeros
         return []
     span.is_heavy |= bool(signature.flops)
     span.is_tangled |= op in span.inside and array not in span.inside[op]

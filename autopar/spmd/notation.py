@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autopar.errors import AutoparError
 from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op, Value
-from autopar.spmd.signature import Signature, Split, signature
+from autopar.spmd.signature import Signature, Split, signature, with_minor_factors
 
 _DIMENSION = re.compile(r"\s*(?:\(([\w ]+)\)|(\.\.\.|\w+))\s*")
 REST = ("...",)
@@ -111,12 +111,7 @@ def _whole_factors(
     dims = [dim for dim, _ in _dims(arrays, values)]
     given = _dims(arrays[:operands], values[:operands])
     known = {name for dim, size in given if size > 1 for name in dim}
-    found = {"_", *whole} | (set(sizes) - known)
-    for _ in dims:
-        found |= {
-            n for dim in dims for i, major in enumerate(dim) if major in found for n in dim[i:]
-        }
-    return found
+    return with_minor_factors({"_", *whole} | (set(sizes) - known), dims)
 
 
 def _spell_out(pattern: Pattern, value: Value, notation: Notation, op: Op) -> Pattern:

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from autopar.layouts.mesh import MeshShape
 from autopar.program.builder import Builder
 from autopar.program.ir import Op, Origin, Value
-from autopar.spmd.signature import Signature
+from autopar.program.promotion import standard_promotion
+from autopar.spmd.signature import Signature, can_be_summed
 
 if TYPE_CHECKING:
     from autopar.spmd.rule import OpTraits, RuleTable
 
 _LARGEST_CONSTANT = 2**22  # elements
+_WITHOUT_EFFECT = ("sharding", "out_sharding", "weak_type")  # on the contents of a result
 
 
 class Rewriter(Builder):
@@ -28,6 +33,7 @@ class Rewriter(Builder):
         self._constants: dict[Value, np.ndarray | None] = dict(constants)
         self.revisit: Callable[[Op], list[Value]] | None = None  # adds an op, or its rewrite
 
+    @standard_promotion()
     def call(
         self, fn: Callable[..., Any], operands: Sequence[Value], origin: Origin
     ) -> list[Value]:
@@ -49,30 +55,28 @@ class Rewriter(Builder):
 
     def may_restate(self, op: Op) -> bool:
         """Whether an op may be folded into a splice: the user has neither pinned it, nor taken or
-        replaced its rule."""
+        replaced its rule, and its type has the zeros with which a splice starts."""
         rules = self._rules
         untouched = op.name in rules and rules.rule_for(op) is rules[op.name]
-        return untouched and rules[op.name].is_builtin and "splice" in rules and not op.result_pin
+        if not (untouched and rules[op.name].is_builtin and "splice" in rules):
+            return False
+        return not op.result_pin and all(map(can_be_summed, op.results))
 
     def divides_better(self, size: int, other: int) -> bool:
         """Whether the mesh can split `size` more ways than `other`."""
         return math.gcd(size, self.mesh.devices) > math.gcd(other, self.mesh.devices)
 
-    def scalar(self, value: Value) -> Any:
-        """The number in a 0-D literal, cast or not. None for any other value."""
-        op = value.producer
-        if op is None or value.ndim or op.name not in ("literal", "convert_element_type"):
-            return None
-        number = self.scalar(op.operands[0]) if op.operands else op.params["value"]
-        return None if number is None else np.asarray(number).astype(value.dtype)
+    def scalar(self, value: Value) -> np.ndarray | None:
+        """The number in a 0-D constant. None for any other value."""
+        return None if value.ndim else self.constant(value)
 
     def constant(self, value: Value) -> np.ndarray | None:
-        """The contents of an index array, if the program alone determines them."""
+        """The contents of an index array or a scalar, if the program alone determines them."""
         known, pending = self._constants, [value]
         while pending:  # not recursive: a chain of index arithmetic can be long
             top = pending[-1]
             op = top.producer
-            evaluate = self.traits(op).evaluate if op and _is_small_index(top) else None
+            evaluate = self.traits(op).evaluate if op and _is_worth_knowing(top) else None
             if top in known:
                 pending.pop()
             elif op is None or evaluate is None:
@@ -82,15 +86,29 @@ class Rewriter(Builder):
             elif any(known[x] is None for x in op.operands):
                 known[top] = None
             else:
-                with np.errstate(all="ignore"):  # integers wrap around, as they do in XLA
-                    result = evaluate(op, *(known[x] for x in op.operands))
-                known[top] = None if result is None else _as_type_of(top, result)
+                known[top] = _evaluated(op, evaluate, [known[x] for x in op.operands])
         return known[value]
 
 
-def _is_small_index(value: Value) -> bool:
+def _is_worth_knowing(value: Value) -> bool:
+    if jnp.issubdtype(value.dtype, np.floating):
+        return value.size == 1
     return value.size <= _LARGEST_CONSTANT and getattr(value.dtype, "kind", "") in ("b", "i", "u")
 
 
-def _as_type_of(value: Value, contents: Any) -> np.ndarray:
-    return np.broadcast_to(np.asarray(contents).astype(value.dtype), value.shape)
+def _evaluated(op: Op, evaluate: Callable[..., Any], operands: Sequence[Any]) -> np.ndarray | None:
+    """None if the op has an attribute that `evaluate` does not take, such as one new to JAX."""
+    given = {k: v for k, v in op.params.items() if v is not None and k not in _WITHOUT_EFFECT}
+    if not given.keys() <= _keywords(evaluate):
+        return None
+    with np.errstate(all="ignore"):  # integers wrap around, as they do in XLA
+        contents = evaluate(*operands, **given)
+    if contents is None:
+        return None
+    (result,) = op.results
+    return np.broadcast_to(np.asarray(contents).astype(result.dtype), result.shape)
+
+
+@functools.cache
+def _keywords(function: Callable[..., Any]) -> set[str]:
+    return set(inspect.signature(function).parameters)

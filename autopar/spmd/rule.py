@@ -59,7 +59,7 @@ class OpTraits(NamedTuple):
     rewrite: Rewrite | None = None  # to a form that splits better
     passes: tuple[Callable[[Program, Rewriter], None], ...] = ()  # rewrites of a whole block
     padding: Padding | None = None
-    evaluate: Callable[..., Any] | None = None  # (op, *arrays), in NumPy, for constant indices
+    evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
     call: Callable[..., Any] | None = None  # the function that makes the op, for `infer`

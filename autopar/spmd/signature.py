@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 
+from autopar.exchange.device import has_zero
 from autopar.layouts.layout import Reduction, Shape
 from autopar.program.ir import Op, Value
 
 # One dimension: None if it must stay whole, a factor's name, or a list of them, major first.
 Label = Hashable | list[Any]
 Dims = tuple[tuple[int, ...], ...]
+_Name = TypeVar("_Name", bound=Hashable)
 
 
 class Split(NamedTuple):
@@ -24,10 +26,12 @@ class Split(NamedTuple):
     exchange: bool = False  # the rule's own code communicates, at the cost that it states
     addends: tuple[int, ...] = ()  # operands added into that partial sum, so partial themselves
     lenient: bool = False  # an array whose dimension the axes do not divide keeps it whole
+    disjoint: bool = False  # each element of the sum is one device's, and the others hold zeros
 
 
 FREE = Split()
 SUM = Split("sum")
+PICK = Split("sum", disjoint=True)
 EXCHANGE = Split(exchange=True)
 
 
@@ -88,10 +92,13 @@ def signature(
             for name in names:
                 found[name] = math.gcd(found.get(name, 0), (size or 1) if len(names) == 1 else 0)
     found |= sizes or {}
+    splits = splits or {}
+    unfit = {name for name, split in splits.items() if not _can_hold(op.results, split)}
+    whole = with_minor_factors(unfit, [names for dims in arrays for names in dims])
     factors = tuple(
-        Factor(name, size, (splits or {}).get(name, FREE))
+        Factor(name, size, splits.get(name, FREE))
         for name, size in found.items()
-        if size > 1
+        if size > 1 and name not in whole
     )
     index = {factor.name: i for i, factor in enumerate(factors)}
     numbered = tuple(
@@ -107,10 +114,30 @@ def signature(
     return Signature(factors, numbered[:count], numbered[count:], shapes, groups, flops, row_major)
 
 
+def with_minor_factors(whole: set[_Name], dims: Sequence[Sequence[_Name]]) -> set[_Name]:
+    """A factor that stays whole keeps whole all those that follow it in a dimension."""
+    minor = {n for dim in dims for i, major in enumerate(dim) if major in whole for n in dim[i:]}
+    return whole if minor <= whole else with_minor_factors(whole | minor, dims)
+
+
+def _can_hold(results: Sequence[Value], split: Split) -> bool:
+    """Whether these results can be left as partial as the split would leave them."""
+    if split.reduction != "sum":
+        return True
+    return all(can_be_summed(y) and (split.disjoint or not _is_coarse(y.dtype)) for y in results)
+
+
+def _is_coarse(dtype: Any) -> bool:
+    """In a float of 8 bits or fewer, a sum of rounded terms is far from the rounded sum."""
+    return bool(dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating))
+
+
 @functools.cache
 def _keeps_sums(old: Any, new: Any) -> bool:
     """Partial sums can be far larger than their total, so they are never rounded. Integers wrap
     around, which cancels out only at one width."""
+    if _is_coarse(old) or _is_coarse(new):
+        return False
     if old == new:
         return _is_number(old)
     if not (jnp.issubdtype(old, jnp.inexact) and jnp.issubdtype(new, jnp.inexact)):
@@ -124,8 +151,8 @@ def is_number(value: Value) -> bool:
 
 
 def can_be_summed(value: Value) -> bool:
-    """Whether devices can pool it by adding their parts to zeros. Random keys cannot."""
-    return is_number(value) or value.dtype == bool
+    """Whether devices can pool it by adding their parts to zeros."""
+    return has_zero(value.dtype)
 
 
 @functools.cache

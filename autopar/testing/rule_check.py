@@ -23,6 +23,7 @@ from autopar.layouts.mesh import MeshShape
 from autopar.lowering.dist2dense import run_locally
 from autopar.passes.simplify import simplify
 from autopar.program.ir import Value
+from autopar.program.promotion import standard_promotion
 from autopar.program.trace import trace
 from autopar.rules import RULES
 from autopar.spmd.graph import Boundary, Graph, Node
@@ -153,6 +154,7 @@ def _sites(graph: Graph, node: Node, sample: int | None, rng: random.Random) -> 
     return drawn
 
 
+@standard_promotion()
 def _on_one_device(graph: Graph, inputs: Sequence[Any]) -> dict[Value, Array]:
     nodes = [node for node in graph.nodes if node.role == "op"]
     order = [*graph.program.inputs, *(value for node in nodes for value in node.op.results)]
@@ -191,6 +193,7 @@ def _on_the_mesh(
     return results
 
 
+@standard_promotion()
 def _run(trial: _Trial, blocks: Sequence[Array]) -> list[Array]:
     __tracebackhide__ = True
     node, site = trial

@@ -125,7 +125,7 @@ def static_add(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
         widths = [(a, n - a - w, 0) for a, w, n in zip(start, shape, table.shape, strict=True)]
     else:
         widths, shape = _known_spacing(op, rewriter), updates.shape
-    if not widths or not is_number(table):
+    if not widths or not (is_number(table) and rewriter.may_restate(op)):
         return batch_aranges(op, rewriter)
 
     def add_padded(x: Array, u: Array) -> Array:
@@ -171,7 +171,7 @@ def _step(rows: np.ndarray) -> int | None:
 def _known_spacing(op: Op, rewriter: Rewriter) -> list[tuple[int, int, int]]:
     """If a scatter writes rows at even, rising steps: the pad that spaces its updates so."""
     known, table = _known_rows(op, rewriter), op.operands[0]
-    step = _step(known[1]) if known and (is_number(table) or table.dtype == bool) else None
+    step = _step(known[1]) if known else None
     if known is None or step is None or step < 0:
         return []
     dim, rows = known

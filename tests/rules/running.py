@@ -1,9 +1,11 @@
 """Runs a function under `propagate`, and holds it to one device and to its own forecast."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import autopar as ap
+from autopar.exchange.device import is_key
 from autopar.testing.compare import difference
 from tests.support import floats, make_mesh, sent_bytes
 
@@ -16,6 +18,33 @@ def assert_same(got, want, **tolerance):
     for index, pair in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
         problem = difference(*pair, **tolerance)
         assert not problem, f"result {index} {problem}"
+
+
+def random_bits(shape, dtype):
+    """Any bit patterns. Among floats, subnormals, -0.0 and NaNs with payloads are common."""
+    rng = np.random.default_rng(shape)
+    if dtype == "key":
+        return jax.random.wrap_key_data(random_bits((*shape, 2), "uint32"))
+    dtype = jnp.dtype(dtype)
+    if dtype.kind == "c":
+        return random_bits((*shape, 2), jnp.finfo(dtype).dtype).view(dtype)[..., 0]
+    width = 1 if dtype == np.bool_ else jax.dtypes.itemsize_bits(dtype)
+    bits = rng.integers(2**width, size=shape, dtype=np.uint64)
+    if jnp.issubdtype(dtype, jnp.floating):
+        sign, fraction = np.uint64(1 << width - 1), np.uint64(2 ** jnp.finfo(dtype).nmant - 1)
+        odd = [bits, bits & (sign | fraction), bits | (sign - 1 - fraction), bits & sign]
+        bits = np.choose(rng.integers(len(odd), size=shape), odd)
+    return np.asarray(bits).astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def assert_same_bits(got, want):
+    def bits(x):
+        x = np.asarray(jax.random.key_data(x) if is_key(x.dtype) else x)
+        return np.ascontiguousarray(x).view(f"u{min(x.itemsize, 8)}")
+
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_array_equal(bits(ours), bits(theirs))
 
 
 def sent(fn, args, in_specs, out_specs=None, sizes=LINE, reference=None, **options):

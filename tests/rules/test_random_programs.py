@@ -1,231 +1,41 @@
-"""Random programs, meshes and pins. AUTOPAR_PROGRAMS=1000 makes a long run of it."""
+"""Random programs, meshes and pins. A program is determined by its seed, which is its test's id.
 
+AUTOPAR_PROGRAMS=1000:2000 runs that range of seeds, and AUTOPAR_PROGRAMS=1000 those below 1000.
+"""
+
+import contextlib
 import math
 import os
+import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
-from hypothesis import strategies as st
+import pytest
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar import ops
-from tests.rules.running import assert_same
+from tests.rules.random_steps import MOVES, ORDERS, SIZES, SMOOTH, SUMS
+from tests.rules.running import assert_same, assert_same_bits, random_bits
 from tests.support import floats, make_mesh, sent_bytes
 
-PROGRAMS = int(os.environ.get("AUTOPAR_PROGRAMS", 10))
-SEED = int(os.environ.get("AUTOPAR_SEED", 0))
+SEEDS = range(*map(int, os.environ.get("AUTOPAR_PROGRAMS", "25").split(":")))
 MESHES = [(8,), (3,), (4,), (2, 4), (3, 2), (2, 2), (1, 4), (2, 2, 2), (2, 1, 3)]
-SIZES = [1, 2, 4, 6, 8, 8, 12, 12, 16, 24, 24]
-STEPS = {}
-
-
-def step(make):
-    """`make(rng, shape, axis)` draws a function from a float array of this shape to another."""
-    STEPS[make.__name__] = make
-    return make
-
-
-def along(x, axis, index):
-    return x[(slice(None),) * axis + (index,)]
-
-
-def widths(shape, axis, pair):
-    return [pair if dim == axis else (0, 0) for dim in range(len(shape))]
-
-
-@step
-def pointwise(rng, shape, axis):
-    return rng.choice(
-        [jnp.tanh, jnp.sin, lambda x: 2 * x + 1, lambda x: x * jnp.cos(x), jnp.negative]
-    )
-
-
-@step
-def reduce(rng, shape, axis):
-    fn = rng.choice([jnp.sum, jnp.mean, jnp.max, jnp.min, jax.nn.logsumexp])
-    if rng.random() < 0.5:
-        return lambda x: x - fn(x, axis, keepdims=True) / 2
-    return lambda x: jnp.atleast_1d(fn(x, axis))
-
-
-@step
-def transpose(rng, shape, axis):
-    return lambda x: jnp.moveaxis(x, axis, -1).T
-
-
-@step
-def reshape(rng, shape, axis):
-    size = math.prod(shape)
-    first = rng.choice([n for n in range(1, 49) if size % n == 0])
-    second = rng.choice([n for n in range(1, 49) if size // first % n == 0])
-    new = rng.choice([(first, -1), (first, second, -1), (-1, second, first)])
-    return lambda x: x.reshape(new)
-
-
-@step
-def widen(rng, shape, axis):
-    return rng.choice(
-        [
-            lambda x: ops.expand(x, (2, *shape)),
-            lambda x: jnp.repeat(x, 2, axis),
-            lambda x: jnp.tile(x, 2),
-            lambda x: jnp.stack([x, jnp.sin(x)], axis),
-        ]
-    )
-
-
-@step
-def matmul(rng, shape, axis):
-    w = floats(shape[axis], rng.choice(SIZES)) / shape[axis] ** 0.5
-    if rng.random() < 0.3:
-        others = [dim for dim in range(len(shape)) if dim != axis]
-        return lambda x: jnp.tensordot(x, jnp.sin(x), (others, others)) / x.size * shape[axis]
-    return lambda x: jnp.tensordot(x, w, (axis, 0))
-
-
-@step
-def cut(rng, shape, axis):
-    n = shape[axis]
-    start, stop = rng.randrange(min(n, 3)), rng.randrange(3)
-    index = slice(start, max(n - stop, start + 1), rng.choice([1, 1, 1, 2, 3]))
-    order = rng.choice([1, 1, -1])
-    return lambda x: along(along(x, axis, index), axis, slice(None, None, order))
-
-
-@step
-def pad(rng, shape, axis):
-    pair = rng.randrange(3), rng.randrange(3)
-    mode = rng.choice(["constant", "constant", "edge", "wrap", "reflect"])
-    options = {"constant_values": rng.choice([0, 1.5])} if mode == "constant" else {}
-    return lambda x: jnp.pad(x, widths(shape, axis, pair), mode, **options)
-
-
-@step
-def shift(rng, shape, axis):
-    by, other = rng.randint(-5, 5), rng.randrange(len(shape))
-    return rng.choice(
-        [
-            lambda x: jnp.roll(x, by, axis),
-            lambda x: jnp.roll(x, by, axis) + jnp.roll(x, (1, by), (other, axis)) * x,
-            lambda x: jnp.concatenate([x, jnp.sin(x)], axis),
-            lambda x: jnp.diff(x, axis=axis) if shape[axis] > 1 else x,
-        ]
-    )
-
-
-@step
-def interior(rng, shape, axis):
-    dims = {axis, rng.randrange(len(shape))}
-
-    def box(start):
-        spans = (slice(start, n - 2 + start) if n > 2 else slice(None) for n in shape)
-        return tuple(span if dim in dims else slice(None) for dim, span in enumerate(spans))
-
-    how = rng.choice(["set", "add"])
-    return lambda x: getattr(x.at[box(1)], how)(jnp.tanh(x[box(0)]) - x[box(2)] / 2)
-
-
-@step
-def index(rng, shape, axis):
-    n, count = shape[axis], rng.choice(SIZES)
-    rows = rng.choice(
-        [
-            np.array([rng.randint(-n - 1, n + 1) for _ in range(count)]),
-            (np.arange(n) + rng.randrange(n)) % n,
-            np.arange(rng.randrange(n), n, 2),
-            np.arange(n)[::-1],
-        ]
-    )
-    mode = rng.choice(["clip", "fill"])
-    at = (slice(None),) * axis + (rows,)
-    return rng.choice(
-        [
-            lambda x: x.at[at].get(mode=mode, fill_value=0.5),
-            lambda x: x.at[at].add(jnp.sin(x[at]), mode=mode),
-            lambda x: x.at[at].set(0.25, mode=mode),
-        ]
-    )
-
-
-@step
-def dynamic_window(rng, shape, axis):
-    size, start, write = (
-        rng.randint(1, shape[axis]),
-        rng.randint(-2, shape[axis] + 1),
-        rng.random() < 0.5,
-    )
-
-    def run(x):
-        at = start + jnp.isnan(x.reshape(-1)[0]).astype(jnp.int32)  # not known until run time
-        window = lax.dynamic_slice_in_dim(x, at, size, axis)
-        return (
-            lax.dynamic_update_slice_in_dim(x, jnp.sin(window), at + 1, axis) if write else window
-        )
-
-    return run
-
-
-@step
-def scan_along(rng, shape, axis):
-    k, reverse = rng.randint(1, shape[axis]), rng.random() < 0.5
-    return rng.choice(
-        [
-            lambda x: lax.cumsum(x, axis, reverse) / shape[axis],
-            lambda x: ops.cummax(x, axis)[0],
-            lambda x: ops.cummin(x, axis - x.ndim)[0],
-            lambda x: ops.topk(x, k, axis, reverse)[0],
-            lambda x: lax.top_k(x, k, axis=axis)[0],
-            lambda x: ops.log_softmax(x, axis),
-            lambda x: jax.nn.softmax(x, axis),
-            lambda x: jnp.sort(x, axis),
-        ]
-    )
-
-
-@step
-def window(rng, shape, axis):
-    size, stride = rng.randint(1, min(shape[axis], 4)), rng.randint(1, 2)
-    padding, kind = rng.choice(["SAME", "VALID"]), rng.choice(["sum", "max", "conv"])
-    sizes, strides = ([n if d == axis else 1 for d in range(len(shape))] for n in (size, stride))
-    if kind == "conv":
-        kernel = floats(1, 1, *sizes) / size
-        return lambda x: lax.conv(x[None, None], kernel, strides, padding)[0, 0]
-    start, combine = (0.0, lax.add) if kind == "sum" else (-np.inf, lax.max)
-    return lambda x: lax.reduce_window(x, start, combine, sizes, strides, padding)
-
-
-@step
-def noise(rng, shape, axis):
-    return lambda x: x + jax.random.uniform(jax.random.key(axis), shape)
-
-
-@step
-def control(rng, shape, axis):
-    def body(x):
-        return jnp.sin(x) + x.mean(axis, keepdims=True)
-
-    def over_rows(x):
-        total, rows = lax.scan(lambda c, row: (c + row.sum(), row * jnp.cos(c / x.size)), 0.0, x)
-        return rows + total / x.size
-
-    return rng.choice(
-        [
-            lambda x: lax.fori_loop(0, 2, lambda _, x: body(x), x),
-            lambda x: lax.cond(x.sum() > 0.123, body, jnp.negative, x),
-            jax.checkpoint(body),
-            over_rows,
-        ]
-    )
+INTEGERS = [f"{sign}int{width}" for width in (2, 4, 8, 16, 32, 64) for sign in ("", "u")]
+FLOAT8S = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+FLOATS = ["float4_e2m1fn", "bfloat16", "float16", "float32", "float64"]
+FLOATS += [f"float8_{name}" for name in FLOAT8S]
+UNORDERED = ["complex64", "complex128", "key", "key"]
+# XLA for CPUs moves these as wider floats, on one device too, and so changes their NaNs.
+WIDENED = ["bfloat16", "float8_e3m4", "float8_e4m3", "float8_e5m2"]
+SURPLUSES = []  # of the bytes sent over those forecast, for each program with gradients
 
 
 def random_spec(rng, shape, sizes):
     dims = [[] for _ in shape]
-    for axis in rng.sample(list(sizes), len(sizes)):
+    for axis in rng.sample(list(sizes), len(sizes)) if shape else ():
         dim = rng.randrange(len(shape))
         if (
             rng.random() < 0.85
@@ -235,69 +45,141 @@ def random_spec(rng, shape, sizes):
     return P(*(tuple(axes) or None for axes in dims))
 
 
-def random_program(rng, shape, sizes):
-    """A chain of steps, each with a pin or None. Equal shapes along it are joined by a product."""
-    chain = []
-    for _ in range(rng.randint(2, 6)):
-        name, axis = rng.choice(list(STEPS)), rng.randrange(len(shape))
-        fn = STEPS[name](rng, shape, axis)
-        new = jax.eval_shape(fn, jax.ShapeDtypeStruct(shape, np.float32)).shape
-        if 0 < math.prod(new) <= 20_000 and len(new) <= 3:
-            pin = random_spec(rng, new, sizes) if rng.random() < 0.2 else None
-            note(f"{name} along {axis}: {shape} -> {new}, pinned to {pin}")
-            chain.append((fn, pin))
-            shape = new
-    return chain, shape
+class Program:
+    """A chain of steps, each with a pin or None, and the mesh on which to run it."""
 
+    def __init__(self, rng, steps, length, dtype, *, may_be_empty=True):
+        self.rng, self.sizes = rng, dict(zip("xyz", rng.choice(MESHES), strict=False))
+        self.mesh, self.strategy = make_mesh(**self.sizes), rng.choice(["propagate"] * 2 + ["auto"])
+        shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 3))]
+        if may_be_empty and rng.random() < 0.05:
+            shape.insert(rng.randint(0, len(shape)), 0)
+        self.argument = self.result = jax.ShapeDtypeStruct(shape, dtype)
+        self.chain = []
+        print(f"{self.argument} on {self.sizes}, {self.strategy}")
+        for _ in range(length):
+            self._extend(rng.choice(steps), may_be_empty)
 
-def run(chain, x, mesh=None):
-    earlier = {}
-    for fn, pin in chain:
-        x = fn(x)
-        x = x + jnp.tanh(earlier[x.shape]) / 4 if x.shape in earlier else x
-        earlier[x.shape] = x
-        if mesh and pin is not None:
-            x = lax.with_sharding_constraint(x, NamedSharding(mesh, pin))
-    return x
+    def _extend(self, make, may_be_empty):
+        shape = self.result.shape
+        axis = self.rng.choice([dim for dim, size in enumerate(shape) if size] or [None])
+        if axis is None:
+            return
+        fn = make(self.rng, shape, axis)
+        try:
+            new = jax.eval_shape(fn, self.result)
+        except (TypeError, ValueError, IndexError, NotImplementedError, ZeroDivisionError):
+            return  # JAX has no such op for this dtype, shape or mode of promotion
+        fits = (new.size or may_be_empty) and new.size <= 20_000 and 0 < new.ndim <= 4
+        if fits and new.dtype == self.result.dtype:
+            pin = self.spec(new) if self.rng.random() < 0.2 else None
+            print(f"{make.__name__} along {axis} -> {new.shape}, pinned to {pin}")
+            self.chain.append((fn, pin))
+            self.result = new
 
+    def spec(self, array):
+        return random_spec(self.rng, array.shape, self.sizes)
 
-def test_values_gradients_and_bytes():
-    forecasts_met = []
+    def run(self, x, join, *, pinned):
+        """Arrays of one shape along the chain are joined, so that values have several users."""
+        earlier = {}
+        for fn, pin in self.chain:
+            x = fn(x)
+            earlier[x.shape] = x = join(x, earlier[x.shape]) if x.shape in earlier else x
+            if pinned and pin is not None:
+                x = lax.with_sharding_constraint(x, NamedSharding(self.mesh, pin))
+        return x
 
-    @seed(SEED)
-    @settings(
-        max_examples=PROGRAMS,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True))
-    def check(rng):
-        sizes = dict(zip("xyz", rng.choice(MESHES), strict=False))
-        mesh, strategy = make_mesh(**sizes), rng.choice(["propagate", "propagate", "auto"])
-        shape = tuple(rng.choice(SIZES) for _ in range(rng.randint(1, 3)))
-        chain, result = random_program(rng, shape, sizes)
-        spec, out = random_spec(rng, shape, sizes), random_spec(rng, result, sizes)
-        out_specs = rng.choice([None, (out, spec)])
-        note(f"{sizes}, {strategy}, {spec} -> {out_specs}")
-
-        def both(x, cotangent, mesh=None):
-            y, pull_back = jax.vjp(lambda x: run(chain, x, mesh), x)
-            return y, *pull_back(cotangent)
-
-        args = floats(*shape), floats(*result, seed=1)
+    def compare(self, fn, args, results):
+        """The results on the mesh and on one device, and the bytes sent beyond the forecast."""
+        specs = tuple(map(self.spec, args))
+        out_specs = self.rng.choice([None, tuple(map(self.spec, results))])
+        print(f"{specs} -> {out_specs}")
         parallel = ap.parallelize(
-            lambda *xs: both(*xs, mesh), mesh, (spec, out), out_specs=out_specs, strategy=strategy
+            lambda *xs: fn(*xs, pinned=True),
+            self.mesh,
+            specs,
+            out_specs=out_specs,
+            strategy=self.strategy,
         )
-        compiled, plan = parallel.lower(*args).compile(), parallel.plan(*args)
-        want = jax.jit(both)(*args)
-        atol = 2e-5 * max(1, *(np.abs(y).max() for y in want))
-        assert_same(compiled(*jax.device_put(args, plan.in_shardings)), want, atol=atol)
-        assert sent_bytes(compiled) <= plan.wire_bytes + 1
-        forecasts_met.append(sent_bytes(compiled) >= plan.wire_bytes - 1)
+        try:
+            want = jax.jit(lambda *xs: fn(*xs, pinned=False))(*args)
+        except jax.errors.JaxRuntimeError as error:
+            pytest.skip(f"XLA cannot run this on one device: {error}")
+        sent = sent_bytes(parallel.lower(*args).compile())
+        return parallel(*args), want, sent - parallel.plan(*args).wire_bytes
 
-    check()
-    # XLA sometimes drops a collective whose result is constant, unused or already at hand.
-    assert np.mean(forecasts_met) >= 0.9
-    print(f"{len(forecasts_met)} programs, {sum(forecasts_met)} sent exactly their forecast")
+
+def values_and_gradients(rng):
+    program = Program(rng, SMOOTH, rng.randint(2, 6), np.float32, may_be_empty=False)
+
+    def both(x, cotangent, pinned):
+        y, pull_back = jax.vjp(
+            lambda x: program.run(x, lambda a, b: a + jnp.tanh(b) / 4, pinned=pinned), x
+        )
+        return y, *pull_back(cotangent)
+
+    args = floats(*program.argument.shape), floats(*program.result.shape, seed=1)
+    got, want, surplus = program.compare(both, args, args[::-1])
+    assert_same(got, want, atol=2e-5 * max(1, *(np.abs(y).max() for y in want)))
+    assert surplus <= 1
+    SURPLUSES.append(surplus)
+
+
+def exactly(rng, steps, length, dtype, check):
+    x = random_bits((), dtype)
+    program = Program(rng, steps, length, x.dtype, may_be_empty=length < 10)
+
+    def alternate(a, b):
+        return jnp.where(lax.broadcasted_iota(np.int32, a.shape, 0) % 2 == 0, a, b)
+
+    x = random_bits(program.argument.shape, dtype)
+    if check is assert_same and dtype in FLOATS:  # a comparison may flush a subnormal
+        x = np.where(rng.random() < 0.3 and floats(*x.shape) > 2, np.nan, floats(*x.shape) - 1)
+        x = (np.abs(x) if dtype == "float8_e8m0fnu" else x).astype(dtype)
+    elif dtype in WIDENED:
+        x = np.where(np.isnan(x.astype(np.float32)), np.zeros_like(x), x)
+    got, want, surplus = program.compare(
+        lambda x, pinned: (program.run(x, alternate, pinned=pinned),), (x,), [program.result]
+    )
+    check(got, want, **({"rtol": 0, "atol": 0} if check is assert_same else {}))
+    assert surplus <= 1 or x.dtype.itemsize < 4  # XLA for CPUs widens some narrow collectives
+
+
+def moved_bits(rng):
+    dtype = rng.choice([*INTEGERS, "bool", *FLOATS * 2, *UNORDERED * 2])
+    with jax.enable_x64(dtype.endswith(("int64", "float64", "128"))):
+        exactly(rng, MOVES, rng.randint(2, 6), dtype, assert_same_bits)
+
+
+def extremes(rng):
+    dtype = rng.choice([*INTEGERS, "bool", *FLOATS * 2])
+    steps = MOVES + ORDERS * 4 + (SUMS * 4 if dtype in INTEGERS else [])
+    with jax.enable_x64(dtype.endswith("64")):
+        exactly(rng, steps, rng.randint(2, 6), dtype, assert_same)
+
+
+def hundreds_of_ops(rng):
+    exactly(rng, MOVES + ORDERS + SUMS * 3, rng.randint(30, 50), "int32", assert_same)
+
+
+KINDS = [*[values_and_gradients, moved_bits, extremes] * 8, hundreds_of_ops]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program_agrees_with_one_device(seed):
+    rng = random.Random(seed)
+    with contextlib.ExitStack() as modes:
+        if rng.random() < 0.4:
+            modes.enter_context(jax.numpy_rank_promotion("raise"))
+            modes.enter_context(jax.numpy_dtype_promotion("strict"))
+        KINDS[seed % len(KINDS)](rng)
+    if seed % 100 == 99:
+        jax.clear_caches()  # a long run would otherwise keep every executable
+
+
+def test_most_of_them_sent_all_that_was_forecast():
+    """XLA sometimes drops a collective whose result is constant, unused or already at hand."""
+    if len(SURPLUSES) < 8:
+        pytest.skip("too few of the programs above ran in this process")
+    assert np.mean(np.array(SURPLUSES) >= -1) >= 0.9
