@@ -124,6 +124,7 @@ RULES = {
         _slice,
         local=_slice_local,
         rewrite=_static_slice,
+        moves_data=True,
         fuses=True,
     ),
     "dynamic_update_slice": builtin(
@@ -131,5 +132,6 @@ RULES = {
         _update,
         local=_update_local,
         rewrite=_static_update,
+        moves_data=True,
     ),
 }

@@ -87,7 +87,7 @@ _NONLINEAR = """
     shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
     tanpi zeta
 """
-_LINEAR = "complex conj copy imag name real stage stop_gradient xla_metadata_value"
+_COPIES = "complex copy imag name real stage stop_gradient xla_metadata_value"
 # With these, and the linear ops below, programs work out indices: `(arange(n) + 1) % n`.
 _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},
@@ -101,7 +101,8 @@ _SUM = "..., ... -> ...  [linear in 0 + 1]"
 
 RULES = {
     **dict.fromkeys(_NONLINEAR.split(), elementwise()),
-    **dict.fromkeys(_LINEAR.split(), elementwise("... -> ...  [linear]", _all)),
+    **dict.fromkeys(_COPIES.split(), elementwise("... -> ...  [linear]", _all, moves_data=True)),
+    "conj": elementwise("... -> ...  [linear]", _all),
     "add": elementwise(_SUM, _all, operator.add),
     "add_any": elementwise(_SUM, _all, rewrite=join_disjoint),
     "sub": elementwise(_SUM, _all, operator.sub),
@@ -114,8 +115,9 @@ RULES = {
         "..., ..., ... -> ...  [linear in the cases]",
         lambda op: [range(1, len(op.operands))],
         _selected,
+        moves_data=True,
     ),
     "convert_element_type": elementwise(
-        "... -> ...  [linear if it widens]", _all, evaluate=_converted
+        "... -> ...  [linear if it widens]", _all, evaluate=_converted, moves_data=True
     ),
 }

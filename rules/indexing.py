@@ -187,6 +187,7 @@ RULES = {
         _gather,
         local=_gather_local,
         rewrite=static_gather,
+        moves_data=True,
         padding=_PADDING,
     ),
     "scatter": _scatter_rule(_ORDERED, rewrite=static_set),

@@ -149,6 +149,7 @@ RULES = {
         allows=_allows,
         evaluate=_constant,
         padding=Padding(lambda op: {"new_sizes": op.results[0].shape}),
+        moves_data=True,
         fuses=True,
     )
 }

@@ -45,6 +45,7 @@ def broadcast_rule(targets: Callable[[Op], Sequence[int]], **traits: Any) -> Rul
         evaluate=_broadcast_constant,
         padding=_resized("shape"),
         cheap=True,
+        moves_data=True,
         fuses=True,
         **traits,
     )
@@ -160,6 +161,7 @@ RULES = {
         _squeeze,
         evaluate=lambda x, dimensions: x.squeeze(dimensions),
         padding=Padding(),
+        moves_data=True,
         fuses=True,
     ),
     "transpose": builtin(
@@ -168,10 +170,17 @@ RULES = {
         rewrite=absorb_transpose,
         evaluate=lambda x, permutation: x.transpose(permutation),
         padding=Padding(),
+        moves_data=True,
         fuses=True,
     ),
-    "stack": builtin("a b, a b -> a _ b  [linear]", _stack, padding=Padding(), fuses=True),
-    "unstack": builtin("a _ b -> a b, a b  [linear]", _unstack, padding=Padding(), fuses=True),
-    "tile": builtin("a b -> a (copy b)  [linear]", _tile, local=_tile_local, fuses=True),
+    "stack": builtin(
+        "a b, a b -> a _ b  [linear]", _stack, padding=Padding(), moves_data=True, fuses=True
+    ),
+    "unstack": builtin(
+        "a _ b -> a b, a b  [linear]", _unstack, padding=Padding(), moves_data=True, fuses=True
+    ),
+    "tile": builtin(
+        "a b -> a (copy b)  [linear]", _tile, local=_tile_local, moves_data=True, fuses=True
+    ),
     "bitcast_convert_type": builtin("... -> ... _", common_leading_dims, fuses=True),
 }

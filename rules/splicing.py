@@ -166,6 +166,7 @@ def _rule(notation: str, rewrite: Rewrite = fuse, **traits: Any) -> Rule:
         exchange=_exchange,
         allows=_allows,
         rewrite=rewrite,
+        moves_data=True,
         fuses=True,
         **traits,
     )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from autopar.schedule.barriers import insert_barriers
 from autopar.schedule.buckets import fill_buckets
 from autopar.schedule.builder import write
+from autopar.schedule.disjoint import mark_disjoint
 from autopar.schedule.ir import Block, Schedule, map_blocks
 from autopar.schedule.verifier import verify
 from autopar.spmd.graph import Graph
@@ -29,7 +30,11 @@ def _barriers(schedule: Schedule, _: int) -> Block:
 
 
 FIRST = "reshards"  # the name under which the schedule is shown as it was written
-PASSES: dict[str, Pass] = {"buckets": _buckets, "barriers": _barriers}
+PASSES: dict[str, Pass] = {
+    "disjoint": lambda schedule, _: mark_disjoint(schedule.root),
+    "buckets": _buckets,
+    "barriers": _barriers,
+}
 
 
 def build_schedule(

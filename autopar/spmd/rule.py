@@ -68,6 +68,7 @@ class OpTraits(NamedTuple):
     stateful: bool = False  # two calls differ, though JAX lists no effect for it
     aliases: bool = False  # each result is its operand's own memory
     holds: bool = False  # it keeps its operand for the backward pass, in a layout of its own
+    moves_data: bool = False  # it copies or widens elements, so zeros stay without a bit set
     pointwise: bool = False  # in a large graph, it may share one decision with its like
     fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory
 
