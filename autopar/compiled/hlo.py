@@ -62,6 +62,22 @@ def compiled_bytes(hlo: str) -> int:
     return round(sum(collective.bytes for collective in compiled_collectives(hlo)))
 
 
+def _continues_a_collective(statement: Statement) -> bool:
+    """A TPU runs an asynchronous collective in steps, and each step's fusion repeats it."""
+    later_step = "calls=%async_collective_fusion" in statement.rest
+    ends = statement.name.startswith("async-collective-done") or statement.opcode.endswith(
+        ("-done", "-update")
+    )
+    return later_step or ends
+
+
+def _source(name: str, body: list[Statement]) -> Statement:
+    """The statement of this name, or the one that it is a copy of."""
+    statement = next(each for each in body if each.name == name)
+    is_copy = statement.opcode in ("copy", "copy-start", "copy-done", "bitcast")
+    return _source(statement.inputs()[0], body) if is_copy else statement
+
+
 class _Module:
     def __init__(self, hlo: str) -> None:
         self.computations: dict[str, list[Statement]] = {}
@@ -87,16 +103,39 @@ class _Module:
             if statement.opcode.removesuffix("-start") in get_args(Kind):
                 found += self._read(statement, body, times)
             elif statement.opcode == "while":
-                known = re.search(r"known_trip_count\W+n\W+(\d+)", statement.rest)
+                trips = self._trips(statement, body)
                 for callee in statement.called("(?:body|condition)"):
-                    found += self.collectives(callee, times * int(known[1] if known else 1))
+                    found += self.collectives(callee, times * trips)
             elif statement.opcode == "conditional":
                 branches = (self.collectives(c, times) for c in statement.called("computations?"))
                 found += max(branches, key=lambda branch: sum(c.bytes for c in branch))
-            elif statement.opcode in ("call", "async-start", "fusion"):
-                for callee in statement.called("(?:to_apply|calls)"):
+            elif not _continues_a_collective(statement):
+                for callee in statement.called("(?:to_apply|calls|called_computations)"):
                     found += self.collectives(callee, times)
         return found
+
+    def _trips(self, loop: Statement, body: list[Statement]) -> int:
+        """The TPU compiler states no count, so it is read from the counter. 1 if it is unknown."""
+        if known := re.search(r"known_trip_count\W+n\W+(\d+)", loop.rest):
+            return int(known[1])
+        test, step = (self.computations[loop.called(key)[0]] for key in ("condition", "body"))
+        if test[-1].opcode != "compare" or "direction=LT" not in test[-1].rest:
+            return 1
+        counter, end = (_source(name, test) for name in test[-1].inputs())
+        start, carried = _source(loop.inputs()[0], body), step[-1]
+        slot = re.search(r"\bindex=(\d+)", counter.rest)
+        if not slot or not start.opcode == carried.opcode == "tuple":
+            return 1
+        added = _source(carried.inputs()[int(slot[1])], step)
+        addends = [_source(name, step) for name in added.inputs() if added.opcode == "add"]
+        stride = next((each for each in addends if each.opcode == "constant"), None)
+        numbers = (_source(start.inputs()[int(slot[1])], body), end, stride)
+        if not all(
+            each and each.opcode == "constant" and each.operands.isdecimal() for each in numbers
+        ):
+            return 1
+        first, last, increment = (int(each.operands) for each in numbers if each)
+        return len(range(first, last, increment or 1))
 
     def _read(
         self, statement: Statement, body: list[Statement], times: int

@@ -21,7 +21,6 @@ class Compiler(NamedTuple):
     combines_collectives: bool  # it joins small gathers itself, so the schedule needs no buckets
     tile: tuple[int, int] | None = None  # two dimensions are padded to these many 32-bit words
     fuses_into: Fuses = Fuses.ELEMENTWISE
-    clears_stacks_early: bool = False  # a backward scan's results exist from the start of that pass
     hoists_casts: bool = False  # it narrows a scan's whole stack before the loop, not each slice
     copies_gathered_state: bool = False  # a donated argument, if a collective writes its successor
     transposes_for_collectives: bool = True  # else it chooses the array's own order to suit
@@ -66,7 +65,7 @@ def _rounded(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-_GPU = Compiler(combines_collectives=True, fuses_into=Fuses.REDUCTIONS, clears_stacks_early=True)
+_GPU = Compiler(combines_collectives=True, fuses_into=Fuses.REDUCTIONS)
 COMPILERS = {
     "cpu": Compiler(combines_collectives=False),
     "cuda": _GPU,

@@ -17,7 +17,6 @@ from autopar.schedule.ir import (
     Instruction,
     Run,
     Schedule,
-    is_backward,
     is_heavy,
     moves_of,
     regions_of,
@@ -133,22 +132,12 @@ class _Model:
             dying = [buffer for buffer in kernel.reads if last.get(buffer) == time]
             for buffer in self._overwritten(fusion, kernel.instruction, dying):
                 last[buffer] -= 1
-        turn = next((t for t, kernel in enumerate(order) if is_backward(kernel.instruction)), 0)
         for buffer, time in born.items():
             maker, readers = order[time].instruction, fusion.readers.get(buffer)
             is_result = buffer in results and block is self.schedule.root
             kind = "results" if is_result else _kind(buffer, maker)
             held = Held(buffer, self.size(buffer), kind, readers[-1] if readers else None, maker)
-            early = self.compiler.clears_stacks_early and self._is_backward_stack(buffer, maker)
-            yield _Life(min(time, turn) if early else time, last[buffer], held)
-
-    def _is_backward_stack(self, buffer: Buffer, maker: Instruction) -> bool:
-        port = self.schedule.graph.made_by[buffer.value].node.op
-        return (
-            bool(regions_of(maker))
-            and is_backward(maker)
-            and port.operands[0].ndim < buffer.value.ndim
-        )
+            yield _Life(time, last[buffer], held)
 
     def _overwritten(
         self, fusion: Fusion, instruction: Instruction, dying: Sequence[Buffer]
