@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from autopar.api.updates import replaced_arguments, run_with_updates
+from autopar.api.updates import Updated, replaced_arguments, run_with_updates
 from autopar.errors import AutoparError
+from autopar.paths import shown_path
 from autopar.program import memory
 
 PyTreeDef = Any  # JAX's own class has no type information
@@ -125,6 +126,7 @@ class Call:
     types: tuple[jax.ShapeDtypeStruct, ...]
     roots: tuple[str, ...]  # what errors call each dynamic positional argument
     names: tuple[str, ...]  # and each leaf
+    paths: tuple[str, ...]  # and what reports call it
     positions: tuple[int, ...]  # of the dynamic positional arguments among all
     on_host: frozenset[int]  # the leaves that lie, or are to lie, in host memory
 
@@ -135,19 +137,27 @@ class Call:
         known = parameters.positional
         roots = tuple(known[i] if i < len(known) else f"args[{i}]" for i in positions)
         leaves, tree = jax.tree.flatten_with_path((args, kwargs))
-        names = tuple(
-            (root.key if side.idx else roots[root.idx]) + jax.tree_util.keystr(tuple(path))
-            for (side, root, *path), _ in leaves
-        )
+        keys = [(top.key if side.idx else roots[top.idx], rest) for (side, top, *rest), _ in leaves]
+        names = tuple(root + jax.tree_util.keystr(tuple(rest)) for root, rest in keys)
+        paths = tuple(shown_path(root, rest) for root, rest in keys)
         types = tuple(_type_of(leaf, name) for (_, leaf), name in zip(leaves, names, strict=True))
         on_host = frozenset(i for i, (_, leaf) in enumerate(leaves) if _is_on_host(leaf))
-        return cls(tree, static, types, roots, names, positions, on_host)
+        return cls(tree, static, types, roots, names, paths, positions, on_host)
 
     def under(self, specs: Sequence[Any]) -> Call:
         """With each leaf in the memory that its spec names, if it names one."""
         asked = enumerate(map(memory.asks_for_host, specs))
         on_host = (i for i, host in asked if (i in self.on_host if host is None else host))
         return replace(self, on_host=frozenset(on_host))
+
+    def result_paths(self, results: Any) -> list[str]:
+        """What reports call each leaf of what `apply` gave."""
+        own = jax.tree.leaves_with_path(results.result if isinstance(results, Updated) else results)
+        replaced = replaced_arguments(results)
+        return [shown_path("result", keys) for keys, _ in own] + [
+            f"updated/{self.paths[replaced[i]] if i in replaced else i}"
+            for i in range(len(own), len(jax.tree.leaves(results)))
+        ]
 
     def memory_kind(self, index: int) -> str | None:
         return memory.HOST if index in self.on_host else None

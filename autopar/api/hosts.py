@@ -6,12 +6,10 @@ import hashlib
 import queue
 import threading
 
-import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
 from autopar.errors import AutoparError
+from autopar.hosts import all_gather
 
 PATIENCE_SECONDS = 1200.0
 _ADVICE = (
@@ -22,27 +20,22 @@ _ADVICE = (
 
 def check_hosts_agree(mesh: Mesh, decisions: str) -> None:
     """Compares a plan's digest and the mesh's order of devices among the hosts of that mesh."""
-    devices = sorted(mesh.devices.flat, key=lambda device: device.id)
     digest = hashlib.sha256(f"{decisions} {mesh.device_ids.tolist()}".encode()).digest()
-    digests = _gather_in_time(Mesh(np.array(devices), "devices"), digest)
-    odd = {d.process_index for d, row in zip(devices, digests, strict=True) if row != digests[0]}
-    if odd:
+    digests = _gather_in_time(mesh, digest)
+    first = min(digests)
+    if odd := [host for host, theirs in digests.items() if theirs != digests[first]]:
         raise AutoparError(
-            f"The hosts do not have the same plan: host {devices[0].process_index} differs from "
-            f"hosts {sorted(odd)}. {_ADVICE}"
+            f"The hosts do not have the same plan: host {first} differs from hosts {odd}. {_ADVICE}"
         )
 
 
-def _gather_in_time(line: Mesh, own: bytes) -> list[bytes]:
+def _gather_in_time(mesh: Mesh, own: bytes) -> dict[int, bytes]:
     """In a thread, which can be given up on, and is outside any jit or mesh of the caller's."""
-    results: queue.SimpleQueue[list[bytes] | Exception] = queue.SimpleQueue()
+    results: queue.SimpleQueue[dict[int, bytes] | Exception] = queue.SimpleQueue()
 
     def gather() -> None:
         try:
-            row, split = np.frombuffer(own, np.uint8)[None], NamedSharding(line, P("devices"))
-            rows = jax.make_array_from_callback((line.size, len(own)), split, lambda _: row)
-            whole = jax.jit(lambda x: x, out_shardings=NamedSharding(line, P()))(rows)
-            results.put([theirs.tobytes() for theirs in np.asarray(whole)])
+            results.put(all_gather(mesh.devices.flat, own))
         except Exception as error:
             results.put(error)
 

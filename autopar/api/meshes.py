@@ -29,6 +29,7 @@ class Suggestion:
     shape: dict[str, int]
     plan: Plan | None
     reason: str = ""
+    _summary: str = ""  # the reason in one line
 
     @property
     def mesh(self) -> AbstractMesh:
@@ -36,7 +37,7 @@ class Suggestion:
 
     def __repr__(self) -> str:
         if self.plan is None:
-            return f"{MeshShape(self.shape)}: {self.reason.splitlines()[0]}"
+            return f"{MeshShape(self.shape)}: {self._summary}"
         seconds, peak = format_seconds(self.plan.step_seconds), format_bytes(self.plan.peak_bytes)
         return f"{MeshShape(self.shape)}: a forecast of {seconds} a step, in {peak}"
 
@@ -100,9 +101,9 @@ def rank_meshes(
             )
             found[key] = Suggestion(shape, step.plan(*args, **kwargs))
         except DoesNotFit as error:
-            found[key] = Suggestion(shape, None, str(error))
+            found[key] = Suggestion(shape, None, str(error), error.summary)
         except AutoparError as error:  # such as a pin that does not divide on this shape
-            found[tuple(shape.values())] = Suggestion(shape, None, str(error))
+            found[tuple(shape.values())] = Suggestion(shape, None, str(error), str(error))
             mistakes.append(error)
     if len(mistakes) == len(found):
         raise mistakes[0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from autopar.api.updates import Updated
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin, read_pin, short_spec
+from autopar.paths import matches, path_of
 from autopar.program import memory
 from autopar.program.builder import Builder
 from autopar.program.divergence import warn_of_unmet
@@ -108,14 +108,9 @@ def _outline(tree: Any) -> str:
     return f"a {type(tree).__name__} with the entries ({', '.join(keys)})"
 
 
-def _matches(path: str, pattern: str) -> bool:
-    """A leading `*/` may match nothing."""
-    return fnmatchcase(path, pattern) or fnmatchcase(f"/{path}", pattern)
-
-
 def _check_all_match(patterns: Iterable[str], paths: Sequence[str], what: str) -> None:
     for pattern in patterns:
-        if not any(_matches(path, pattern) for path in paths):
+        if not any(matches(path, pattern) for path in paths):
             nearest = difflib.get_close_matches(pattern, dict.fromkeys(paths), n=4, cutoff=0)
             raise AutoparError(
                 f"{what}: the pattern {pattern!r} matches nothing. "
@@ -125,10 +120,10 @@ def _check_all_match(patterns: Iterable[str], paths: Sequence[str], what: str) -
 
 def _match_paths(specs: ByPath, tree: Any, what: str) -> list[Any]:
     leaves = jax.tree.leaves_with_path(tree)
-    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in leaves]
+    paths = [path_of(path) for path, _ in leaves]
     _check_all_match(specs.patterns, paths, what)
     return [
-        next((spec for pattern, spec in specs.patterns.items() if _matches(path, pattern)), None)
+        next((spec for pattern, spec in specs.patterns.items() if matches(path, pattern)), None)
         for path in paths
     ]
 
@@ -148,10 +143,10 @@ def pin_ops(program: Program, op_specs: Mapping[str, Any], mesh: MeshShape) -> N
         for op in block.ops:
             op.operands = [pinned.get(value, value) for value in op.operands]
             builder.add(op)
-            pattern = next((p for p in op_specs if op in paths and _matches(paths[op], p)), None)
+            pattern = next((p for p in op_specs if op in paths and matches(paths[op], p)), None)
             if pattern is not None and op_specs[pattern] is not None:
-                result, what = op.results[0], f"op_specs[{pattern!r}] on {op}"
-                pin = read_pin(op_specs[pattern], result.shape, mesh, what)
+                result, what = op.results[0], f"op_specs[{pattern!r}] on {op.path}"
+                pin = builder.pin(result, op_specs[pattern], what, op.origin)
                 if op.origin.divergent:
                     warn_of_unmet(pin)
                     continue

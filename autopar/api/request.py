@@ -81,8 +81,8 @@ class Request:
         }
         traced = self._trace(call, pins)
         program = traced.program
-        for value, name in zip(program.inputs, call.names, strict=False):
-            value.name = name
+        for value, name, path in zip(program.inputs, call.names, call.paths, strict=False):
+            value.name, value.path = name, path
         results = jax.tree.leaves_with_path(traced.results)
         out_specs = spread(self.out_specs, traced.results, "out_specs", "result")
         names = [f"the spec for result{jax.tree_util.keystr(path)}" for path, _ in results]
@@ -124,7 +124,8 @@ class Request:
         outs = jax.tree.unflatten(
             out_tree, shardings_of(out_specs, schedule.root.outputs, self.mesh)
         )
-        plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs)
+        paths = call.result_paths(traced.results)
+        plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs, paths)
         _warn_of_fallbacks(plan)
         return plan, traced
 

@@ -13,9 +13,10 @@ import math
 
 import jax
 
-from autopar.cli.common import check_writable, devices_at_hand, positive, print_json, writing
+from autopar.cli.common import check_writable, devices_at_hand, positive, print_json
 from autopar.cost.calibration import calibrate
 from autopar.errors import AutoparError
+from autopar.files import writing
 from autopar.sizes import format_bytes
 
 _UNITS = {

@@ -12,7 +12,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -85,14 +85,6 @@ def check_writable(path: str | None) -> None:
         raise AutoparError(f"Cannot write {path}: {fault}.")
 
 
-@contextlib.contextmanager
-def writing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise AutoparError(f"Cannot write {path}: {error.strerror}.") from error
-
-
 class Build(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
@@ -127,7 +119,8 @@ def run_build(build: Callable[..., Any], mesh: AnyMesh | None) -> Build:
     try:
         signature.bind(**given)
     except TypeError as error:
-        fix = "Give --mesh." if "'mesh'" in str(error) else "It may take `mesh`, and nothing else."
+        lacks_mesh = "mesh" in signature.parameters and mesh is None
+        fix = "Give --mesh." if lacks_mesh else "It may take `mesh`, and nothing else."
         raise AutoparError(f"Cannot call {name}{signature}: {error}. {fix}") from None
     with contextlib.redirect_stdout(sys.stderr):  # stdout may be JSON
         built = build(**given)

@@ -21,10 +21,11 @@ from pathlib import Path
 from typing import Any
 
 from autopar.api.meshes import Suggestion, abstract_mesh, rank_meshes
-from autopar.cli.common import check_writable, parse_mesh, positive, print_json, writing
+from autopar.cli.common import check_writable, parse_mesh, positive, print_json
 from autopar.cli.targets import add_target_arguments, load_target
 from autopar.errors import AutoparError
 from autopar.explain.fit import DoesNotFit
+from autopar.files import writing
 from autopar.layouts.mesh import MeshShape
 from autopar.plan.plan import Plan
 from autopar.search.strategies import STRATEGIES
@@ -92,13 +93,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _best(ranking: list[Suggestion]) -> Plan:
     if ranking[0].plan is None:
-        shapes = "".join(f"\n  {MeshShape(s.shape)}: {_in_short(s.reason)}" for s in ranking)
+        shapes = "".join(f"\n  {suggestion}" for suggestion in ranking)
         raise DoesNotFit(f"No mesh shape has a plan.{shapes}\nPlan one with --mesh for advice.")
     return ranking[0].plan
-
-
-def _in_short(reason: str) -> str:
-    return reason.splitlines()[0].removesuffix(" Its largest values are:")
 
 
 def _as_json(suggestion: Suggestion) -> dict[str, Any]:
@@ -122,6 +119,6 @@ def _table(ranking: list[Suggestion]) -> str:
             sizes = map(format_bytes, (plan.peak_bytes, plan.wire_bytes))
             cells = [format_seconds(plan.step_seconds), f"{plan.mfu:.1%}", *sizes]
         else:
-            cells = [_in_short(suggestion.reason)]
+            cells = [suggestion._summary]
         lines.append(row(MeshShape(suggestion.shape), *cells))
     return "\n".join(lines)

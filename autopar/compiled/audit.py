@@ -19,6 +19,7 @@ from autopar.errors import AutoparError
 from autopar.explain.findings import Collective
 from autopar.layouts.mesh import MeshShape
 from autopar.plan.plan import Plan
+from autopar.program import jax_errors
 from autopar.program.source import short
 from autopar.report import digest
 from autopar.report.text import columns, wrapped
@@ -72,7 +73,7 @@ def _table(title: str, rows: Sequence[Inserted | Collective]) -> list[str]:
             format_bytes(row.bytes),
             f"{row.times}x",
             f"{row.kind}({'+'.join(row.axes)})",
-            row.value.partition(" ")[0],
+            row.value if isinstance(row, Inserted) else row._parts.type,
             short(row.source) or "?",
             row.op if isinstance(row, Inserted) else f"{row.scope}/{row.op}".lstrip("/"),
         )
@@ -95,7 +96,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         lowered = traced.lower()
         compiled = lowered.compile()
     except (RuntimeError, ValueError) as error:
-        if "AbstractMesh" not in str(error) and "device_assignment" not in str(error):
+        if not jax_errors.lacks_devices(error):
             raise
         raise AutoparError(
             "An audit compiles, so it needs a Mesh of real or fake devices, not an AbstractMesh."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from typing import Literal, NamedTuple
 
@@ -14,6 +13,7 @@ from autopar.spmd.graph import End, Graph, Node, pin_of
 from autopar.spmd.placement import IDLE
 
 CauseKind = Literal["missing rule", "pin", "whole dimension", "size", "conflict", "cost"]
+Positions = tuple[int | None, ...]  # the dimension, and then the operand, that a text names
 
 # What a user can do about each cause, starting with the one that is most often a mistake.
 ADVICE: dict[CauseKind, str] = {
@@ -31,6 +31,7 @@ class Cause(NamedTuple):
     kind: CauseKind
     node: Node
     text: str
+    positions: Positions = ()
 
 
 def scope_of(op: Op) -> str:
@@ -52,20 +53,19 @@ def describe(node: Node) -> str:
 
 
 def describe_pin(pin: Pin) -> str:
-    origin = re.sub(r"(?<= at ).*:\d+$", lambda source: short(source[0]), pin.origin)
-    return f"{origin} asks for {pin.layout}"
+    return f"{pin.origin} asks for {pin.layout}"
 
 
-def argument_behind(graph: Graph, value: Value) -> str:
+def argument_behind(graph: Graph, value: Value) -> Value | None:
     """The argument of which a value is a cast, a reshape or a loop's slice, if there is one."""
     while not value.name:
         node = graph.made_by[value].node
         if len(node.op.operands) != 1 or node.signature.flops:
-            return ""
+            return None
         if node.role == "op" and node.op.operands[0].size != value.size:
-            return ""
+            return None
         value = node.op.operands[0]
-    return value.name
+    return value
 
 
 def lost_axes(schedule: Schedule, move: Move) -> list[str]:
@@ -133,24 +133,24 @@ def _obstacle(schedule: Schedule, use: End, dim: int, axis: str) -> Cause | None
         text = f"conflict: it replaces the donated {describe(node)}, and takes its layout"
         return Cause("conflict", node, text)
     if not factors:
-        return Cause("whole dimension", node, f"{describe(node)} needs {what} whole")
+        return Cause("whole dimension", node, f"{describe(node)} needs {what} whole", (dim,))
     if placement.role(axis) not in (IDLE, *factors):
         return conflict(schedule, node, axis)
     size, others = signature.factors[factors[0]].size, placement.choice[factors[0]]
     if axis not in others and size % (ways := schedule.mesh.ways((*others, axis))):
-        return Cause("size", node, f"{describe(node)} cannot split {what} {ways} ways")
+        return Cause("size", node, f"{describe(node)} cannot split {what} {ways} ways", (dim,))
     return None
 
 
 def conflict(schedule: Schedule, node: Node, axis: str) -> Cause:
     """For a node that has another use for the axis."""
     placement = schedule.placements[node.index]
-    arrays = [(f"operand {index}", layout) for index, layout in enumerate(placement.operands)]
-    arrays += [("its result", layout) for layout in placement.results]
-    uses = (
-        f"dimension {layout.dim_of(axis)} of {name}"
-        for name, layout in arrays
-        if axis in layout.split_axes
-    )
-    text = f"conflict: {describe(node)} uses {axis!r} for {next(uses, 'a partial sum')}"
-    return Cause("conflict", node, text)
+    text = f"conflict: {describe(node)} uses {axis!r} for"
+    for operand, layout in (
+        *enumerate(placement.operands),
+        *((None, y) for y in placement.results),
+    ):
+        if (dim := layout.dim_of(axis)) is not None:
+            array = "its result" if operand is None else f"operand {operand}"
+            return Cause("conflict", node, f"{text} dimension {dim} of {array}", (dim, operand))
+    return Cause("conflict", node, f"{text} a partial sum")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from autopar.cost.forecast import communication, sent_by
 from autopar.cost.machine import Machine
 from autopar.explain import diagnosis
-from autopar.explain.diagnosis import CauseKind
+from autopar.explain.diagnosis import CauseKind, Positions
 from autopar.explain.paths import AxisTrace
 from autopar.layouts.mesh import Axes
 from autopar.program.ir import Op
@@ -17,6 +18,19 @@ from autopar.program.source import short
 from autopar.schedule.ir import Move, Run, Schedule
 
 _SUMS = ("all-reduce", "reduce-scatter")
+
+
+class Parts(NamedTuple):
+    """What a finding's `value` and `reason` are made of, for reports that group or reword them."""
+
+    type: str
+    moved: str  # the types with their layouts
+    argument: str = ""  # the path of the argument behind the value
+    link: str = ""  # "of" if the value is that argument, and "from" if it is made of it
+    positions: Positions = ()
+
+    def value(self, argument: str) -> str:
+        return f"{self.moved} {self.link} {argument}" if self.link else self.moved
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Collective:
     value: str
     times: int
     seconds: float
+    _parts: Parts = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class Loss:
     reason: str
     value: str
     bytes: int
+    _parts: Parts = field(repr=False)
 
     @property
     def advice(self) -> str:
@@ -77,7 +93,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
         sent = communication(instruction, schedule, machine)
         for _, group in itertools.groupby(sent, lambda s: (id(s.by), *s.transfer[:2])):
             rounds = list(group)
-            (kind, axes, _), (op, reason, value) = (
+            (kind, axes, _), (op, reason, value, parts) = (
                 rounds[0].transfer,
                 _account(schedule, traces, rounds[0].by),
             )
@@ -93,6 +109,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
                     value=value,
                     times=times * len(rounds),
                     seconds=times * sum(each.seconds for each in rounds),
+                    _parts=parts,
                 )
             )
     return found
@@ -104,6 +121,7 @@ def losses(schedule: Schedule) -> list[Loss]:
         for axis in diagnosis.lost_axes(schedule, move):
             cause = traces[axis].why_left(move)
             op = cause.node.op if cause.node.op.origin.source else _op_of(schedule, move)
+            value, parts = _moved(schedule, move, cause.positions)
             found.append(
                 Loss(
                     axis=axis,
@@ -112,8 +130,9 @@ def losses(schedule: Schedule) -> list[Loss]:
                     source=op.origin.source,
                     cause=cause.kind,
                     reason=cause.text,
-                    value=_moved(schedule, move),
+                    value=value,
                     bytes=round(times * sum(sent.bytes for sent in sent_by(move, schedule))),
+                    _parts=parts,
                 )
             )
     return found
@@ -130,25 +149,30 @@ def _traces(schedule: Schedule) -> dict[str, AxisTrace]:
 
 def _account(
     schedule: Schedule, traces: Mapping[str, AxisTrace], instruction: Move | Run
-) -> tuple[Op, str, str]:
+) -> tuple[Op, str, str, Parts]:
     """The op that answers for what an instruction sends, the reason, and the value."""
     if isinstance(instruction, Move):
-        reason = _reason(schedule, traces, instruction)
-        return _op_of(schedule, instruction), reason, _moved(schedule, instruction)
+        reason, positions = _reason(schedule, traces, instruction)
+        return _op_of(schedule, instruction), reason, *_moved(schedule, instruction, positions)
     assert instruction.node is not None
     reason = f"{diagnosis.describe(instruction.node)} exchanges data by its rule"
-    return instruction.op, reason, ", ".join(f"{b.value} {b.layout}" for b in instruction.outputs)
+    made = ", ".join(f"{b.value} {b.layout}" for b in instruction.outputs)
+    first = next((repr(b.value) for b in instruction.outputs), "")
+    return instruction.op, reason, made, Parts(first, made)
 
 
-def _reason(schedule: Schedule, traces: Mapping[str, AxisTrace], move: Move) -> str:
+def _reason(
+    schedule: Schedule, traces: Mapping[str, AxisTrace], move: Move
+) -> tuple[str, Positions]:
     step = move.step
     if step.kind in _SUMS:
         maker = diagnosis.describe(schedule.graph.made_by[move.inputs[0].value].node)
-        return f"completes the partial {step.before.partial[step.axes[0]]} from {maker}"
+        return f"completes the partial {step.before.partial[step.axes[0]]} from {maker}", ()
     # A permute also runs over axes that stay on their dimensions.
     split = [axis for axis in step.axes if axis in step.before.split_axes]
     axis = min(split, key=lambda axis: step.before.dim_of(axis) == step.after.dim_of(axis))
-    return traces[axis].why_left(move).text
+    cause = traces[axis].why_left(move)
+    return cause.text, cause.positions
 
 
 def _op_of(schedule: Schedule, move: Move) -> Op:
@@ -158,8 +182,12 @@ def _op_of(schedule: Schedule, move: Move) -> Op:
     return first if first.origin.source or not second.origin.source else second
 
 
-def _moved(schedule: Schedule, move: Move) -> str:
+def _moved(schedule: Schedule, move: Move, positions: Positions) -> tuple[str, Parts]:
     value = move.inputs[0].value
-    text = f"{value} {move.step.before} -> {move.step.after}"
-    name = diagnosis.argument_behind(schedule.graph, value)
-    return f"{text} {'of' if value.name else 'from'} {name}" if name else text
+    parts = Parts(
+        repr(value), f"{value} {move.step.before} -> {move.step.after}", positions=positions
+    )
+    if (argument := diagnosis.argument_behind(schedule.graph, value)) is None:
+        return parts.moved, parts
+    parts = parts._replace(argument=argument.path, link="of" if argument is value else "from")
+    return parts.value(argument.name), parts

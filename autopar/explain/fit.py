@@ -11,7 +11,9 @@ TIGHTEST = 0  # as a limit: none can meet it, so the smallest plan is taken, wit
 
 
 class DoesNotFit(AutoparError):
-    pass
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(summary + details)
+        self.summary = summary
 
 
 def check_fits(usage: Usage, limit: float, strategy: str) -> None:
@@ -28,7 +30,8 @@ def check_fits(usage: Usage, limit: float, strategy: str) -> None:
     advice += "each layer, a smaller batch or ap.ops.grad_merge, a narrower dtype, or fewer pins"
     raise DoesNotFit(
         f"No plan fits in {format_bytes(limit)} for each device. The smallest peak reached is "
-        f"{format_bytes(usage.peak)} ({usage.peak} bytes): {kinds}. Its largest values are:\n"
+        f"{format_bytes(usage.peak)} ({usage.peak} bytes): {kinds}.",
+        " Its largest values are:\n"
         + "\n".join(lines)
-        + f"\nTry {advice}{', or strategy=auto' if strategy != 'auto' else ''}."
+        + f"\nTry {advice}{', or strategy=auto' if strategy != 'auto' else ''}.",
     )

@@ -88,7 +88,8 @@ class AxisTrace:
             text = f"cost: the split pays, though {cause.text}"
         else:
             return cause
-        return cause if self.pin_behind(move.inputs[0].value) else Cause("cost", cause.node, text)
+        pinned = self.pin_behind(move.inputs[0].value)
+        return cause if pinned else cause._replace(kind="cost", text=text)
 
     def why_absent(self, value: Value, uses: Iterable[End]) -> Cause:
         """Why a value is made without the axis: what comes after it, or what came before."""

@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
-
 from autopar.cost.forecast import Totals, totals, wire_bytes
 from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
@@ -46,6 +44,7 @@ class Plan:
     in_shardings: tuple[Any, ...]
     kwarg_shardings: dict[str, Any]
     out_shardings: Any
+    _result_paths: list[str]
 
     @property
     def hardware(self) -> Hardware:
@@ -198,14 +197,13 @@ class Plan:
 
     @functools.cached_property
     def _view(self) -> PlanView:
-        paths = (path for path, _ in jax.tree.leaves_with_path(self.out_shardings))
         return PlanView(
             mesh=self.mesh,
             schedule=self._schedule,
             machine=self._machine,
             usage=self._usage,
             figures=self.summary(),
-            result_names=[f"result{jax.tree_util.keystr(path)}" for path in paths],
+            result_names=self._result_paths,
             collectives=self.collectives,
             losses=self.losses,
             fallbacks=self.fallbacks,

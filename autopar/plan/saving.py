@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import hashlib
 import json
@@ -16,6 +15,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from autopar.errors import AutoparError
+from autopar.files import write_whole, writing
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Program, Value
@@ -50,15 +50,8 @@ class SavedPlan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes beside the target and renames, so a failure leaves an older file whole."""
         header = {"format": FORMAT, "version": VERSION, "checksum": _checksum(self._content)}
-        target = Path(os.path.realpath(path))
-        draft = target.parent / f".{target.name}.{os.getpid()}"
-        try:
-            draft.write_text(json.dumps({**header, **self._content}) + "\n")
-            draft.replace(target)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise AutoparError(f"Cannot write the plan to {path}: {error.strerror}.") from error
+        with writing(f"the plan to {path}"):
+            write_whole(path, json.dumps({**header, **self._content}).encode() + b"\n")
 
     def __repr__(self) -> str:
         return f"<saved plan for the mesh {saved_mesh(self)}>"

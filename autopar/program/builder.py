@@ -22,6 +22,7 @@ from autopar.program import divergence, memory
 from autopar.program.context import origin_of
 from autopar.program.ir import Op, Origin, Program, Value
 from autopar.program.names import ForeignName, name_of
+from autopar.program.source import short
 
 # Ops that only call a jaxpr, and the parameter that holds it. Differentiation is over by now, so
 # their custom derivatives no longer matter.
@@ -78,8 +79,16 @@ class Builder:
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom, caller) for atom in jaxpr.outvars]
 
+    def pin(self, value: Value, spec: object, what: str, origin: Origin) -> Pin:
+        """An error in `spec` names the line in full, and a report in short."""
+        at = f"{what} at " if origin.source else what
+        return Pin(
+            read_pin(spec, value.shape, self.mesh, at + origin.source).dims,
+            at + short(origin.source),
+        )
+
     def pinned(self, value: Value, spec: object, what: str, origin: Origin) -> Value:
-        pin = read_pin(spec, value.shape, self.mesh, what)
+        pin = self.pin(value, spec, what, origin)
         op = Op("sharding_constraint", [value], [value.like()], {}, origin, result_pin=pin)
         return self.add(op)[0]
 
@@ -173,7 +182,7 @@ class Builder:
         params = eqn.params
 
         def placed(side: str, values: Sequence[Value]) -> list[Value]:
-            what = f"jit's {side}_shardings at {origin.source}"
+            what = f"jit's {side}_shardings"
             rows = zip(values, params[f"{side}_shardings"], params[f"{side}_layouts"], strict=True)
             return [self._constrained(*row, what, origin) for row in rows]
 
@@ -213,18 +222,17 @@ class Builder:
     def _read_sharding_constraint(
         self, eqn: JaxprEqn, operands: list[Value], origin: Origin
     ) -> list[Value]:
-        what = f"with_sharding_constraint at {origin.source}"
         place, layout = eqn.params["sharding"], eqn.params["layout"]
-        return [self._constrained(operands[0], place, layout, what, origin)]
+        return [self._constrained(operands[0], place, layout, "with_sharding_constraint", origin)]
 
     def _read_reshard(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         sharding = eqn.params["dst_sharding"]
         if not sharding.mesh.explicit_axes:  # JAX's own bookkeeping on an Auto mesh
             return operands
-        return [self.pinned(operands[0], sharding, f"reshard at {origin.source}", origin)]
+        return [self.pinned(operands[0], sharding, "reshard", origin)]
 
     def _read_device_put(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
-        what, results = f"device_put at {origin.source}", []
+        what, results = "device_put", []
         for x, target, var in zip(operands, eqn.params["devices"], eqn.outvars, strict=True):
             on_host, place = value_of(var.aval, origin).on_host, getattr(target, "sharding", target)
             if x.on_host and not on_host:
@@ -268,11 +276,10 @@ class Builder:
 
         def pin(spec: object, value: Value) -> Pin:
             """Axes that stay automatic may split any dimension that no manual axis does."""
-            dims = read_pin(spec, value.shape, self.mesh, what).dims
-            return Pin(
-                dims if inside.manual >= set(self.mesh.axes) else tuple(a or None for a in dims),
-                what,
-            )
+            given = self.pin(value, spec, "shard_map", origin)
+            if inside.manual >= set(self.mesh.axes):
+                return given
+            return Pin(tuple(axes or None for axes in given.dims), given.origin)
 
         body, blocks = params["jaxpr"], []
         for x, spec, var in zip(operands, params["in_specs"], body.invars, strict=True):

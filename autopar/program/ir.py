@@ -20,7 +20,8 @@ class Value:
     shape: Shape
     dtype: Any
     producer: Op | None = None  # None for the inputs of a program or a region
-    name: str = ""  # an input's path among the arguments
+    name: str = ""  # an input's place among the arguments, as in `state[0]['w']`
+    path: str = ""  # and as in `state/0/w`
     on_host: bool = False  # in the host's pinned memory, and so not in the device's
 
     @property

@@ -36,3 +36,12 @@ def advice(error: Exception) -> str | None:
 
 def needs_explicit_axes(error: BaseException | None) -> bool:
     return bool(re.search("Explicit|AxisType|axis_types", str(error)))
+
+
+def lacks_devices(error: Exception) -> bool:
+    """Whether a compilation failed for being on an AbstractMesh."""
+    return bool(re.search("AbstractMesh|device_assignment", str(error)))
+
+
+def needs_several_devices(error: Exception) -> bool:
+    return bool(re.search("mesh|devices", str(error), re.IGNORECASE))

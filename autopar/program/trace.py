@@ -103,7 +103,7 @@ def _trace_on(
     outputs = builder.inline(live, inputs, Origin())
     closed_over, arguments = inputs[: len(captured)], inputs[len(captured) :]
     for index, value in enumerate(closed_over):
-        value.name = f"closed-over array {index}"
+        value.name = value.path = f"closed-over array {index}"
     return Traced(Program([*arguments, *closed_over], builder.ops, outputs), captured, results)
 
 

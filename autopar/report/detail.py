@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from autopar.errors import AutoparError
 from autopar.explain.diagnosis import ADVICE, describe, describe_pin, path_of, scope_of
 from autopar.explain.paths import AxisPath, AxisTrace, format_path
 from autopar.layouts.mesh import MeshShape
+from autopar.paths import matches_end
 from autopar.program.ir import Value
+from autopar.program.source import short
 from autopar.report import digest
 from autopar.report.digest import PlanView
-from autopar.report.names import as_path, count_of, grouped, matches, merged, printable, skeleton
+from autopar.report.names import count_of, grouped, merged, printable, skeleton
 from autopar.report.screen import loss_lines
 from autopar.report.text import columns
 from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import Node, pin_of
 
 _MOST = 8  # answers to one question; a narrower pattern shows the others
+# A question may spell `state/0/mu/w` as Python does, `state[0].mu['w']`.
+_SUBSCRIPT = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\d+)\]|\.(\w+)""")
 
 
 def check_axis(mesh: MeshShape, axis: str) -> None:
@@ -30,7 +35,9 @@ def check_axis(mesh: MeshShape, axis: str) -> None:
 def scope(view: PlanView, pattern: str) -> str:
     """Every op under a scope, with its results and operands."""
     schedule, wanted = view.schedule, pattern.strip("/") or "*"
-    nodes = [n for n in _ops(schedule) if matches(path_of(n.op), f"{wanted}/*") or wanted == "*"]
+    nodes = [
+        n for n in _ops(schedule) if matches_end(path_of(n.op), f"{wanted}/*") or wanted == "*"
+    ]
     if not nodes:
         raise _no_match("scope", pattern, (scope_of(node.op) for node in _ops(schedule)))
     lines = []
@@ -47,20 +54,24 @@ def scope(view: PlanView, pattern: str) -> str:
 def why(view: PlanView, pattern: str) -> str:
     """For each axis, why it does or does not split an argument or an op's results."""
     schedule = view.schedule
-    named = [(as_path(value.name), value) for value in schedule.graph.program.inputs]
-    wanted = as_path(pattern)
-    found = [(n, value) for n, value in named if matches(n, wanted) or matches(n, f"{wanted}/*")]
+    inputs = schedule.graph.program.inputs
+    wanted = _SUBSCRIPT.sub(lambda key: "/" + key[key.lastindex or 0], pattern)
+    found = [
+        (schedule.graph.made_by[value].node, value.path, value)
+        for value in inputs
+        if matches_end(value.path, wanted) or matches_end(value.path, f"{wanted}/*")
+    ]
     found += [
-        (describe(node), value)
+        (node, describe(node), value)
         for node in _matching_ops(schedule, pattern)
         for value in node.op.results
     ]
     if not found:
-        known = [*(name for name, _ in named), *(path_of(node.op) for node in _ops(schedule))]
+        known = [*(value.path for value in inputs), *(path_of(node.op) for node in _ops(schedule))]
         raise _no_match("why", pattern, known)
-    groups = grouped(found, lambda p: (_likeness(p[0]), repr(p[1]), schedule.made(p[1])))
+    groups = grouped(found, lambda row: (_likeness(row[0]), repr(row[2]), schedule.made(row[2])))
     answers = (
-        "\n".join(map(printable, _reasons(schedule, merged(n for n, _ in group), group[0][1])))
+        "\n".join(map(printable, _reasons(schedule, merged(row[1] for row in group), group[0][2])))
         for group in groups[:_MOST]
     )
     return "\n\n".join([*answers, *_left_out(groups)])
@@ -80,7 +91,7 @@ def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
             yield f"  {axis!r} on dimension {dim} {how}: {describe_pin(pinned[0])}"
         else:
             yield f"  {axis!r} on dimension {dim} is autopar's choice, as the cheapest it found"
-    readers = grouped(uses, lambda use: (_likeness(describe(use.node)), schedule.needed(use)))
+    readers = grouped(uses, lambda use: (_likeness(use.node), schedule.needed(use)))
     for group in readers[:_MOST]:
         yield f"  read as {schedule.needed(group[0])} by {merged(describe(u.node) for u in group)}"
     yield from (f"  {line}" for line in _left_out(readers))
@@ -114,7 +125,7 @@ def axis_path(view: PlanView, axis: str, pattern: str) -> str:
     if not found:
         return f"No argument feeds {pattern}."
     found.sort(key=lambda route: route.fault is None)
-    groups = grouped(found, lambda j: (_likeness(describe(j.end)), j.fault and j.fault.kind))
+    groups = grouped(found, lambda j: (_likeness(j.end), j.fault and j.fault.kind))
     answers = (_path_report(schedule, axis, group) for group in groups[:_MOST])
     return "\n\n".join([*answers, *_left_out(groups)])
 
@@ -127,10 +138,10 @@ def _path_report(schedule: Schedule, axis: str, group: Sequence[AxisPath]) -> st
     return "\n".join(map(printable, [*lines, *format_path(schedule, path).split("\n")]))
 
 
-def _likeness(description: str) -> tuple[str, str]:
+def _likeness(node: Node) -> tuple[str, str, str]:
     """Layers fold, but lines do not."""
-    path, _, source = description.partition(" at ")
-    return skeleton(path), source
+    name = node.op.results[0].path if node.role == "argument" else path_of(node.op)
+    return node.role, skeleton(name), short(node.op.origin.source)
 
 
 def _ops(schedule: Schedule) -> list[Node]:
@@ -142,7 +153,7 @@ def _matching_ops(schedule: Schedule, pattern: str) -> list[Node]:
     nodes = (
         node
         for node in _ops(schedule)
-        if matches(path_of(node.op), pattern) or matches(node.op.path, pattern)
+        if matches_end(path_of(node.op), pattern) or matches_end(node.op.path, pattern)
     )
     return sorted(nodes, key=lambda node: node.op.origin.backward)
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from autopar.cost.machine import Machine
@@ -15,7 +14,7 @@ from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
 from autopar.program.ir import Value
 from autopar.program.source import short
-from autopar.report.names import as_path, grouped, merged, skeleton
+from autopar.report.names import grouped, merged, skeleton
 from autopar.schedule.ir import Buffer, Schedule
 from autopar.spmd.graph import Node, local_bytes
 
@@ -57,12 +56,11 @@ class Ops(NamedTuple):
 
 
 def named_arguments(view: PlanView) -> list[tuple[str, Buffer]]:
-    return [(as_path(buffer.value.name), buffer) for buffer in view.schedule.root.inputs]
+    return [(buffer.value.path, buffer) for buffer in view.schedule.root.inputs]
 
 
 def named_results(view: PlanView) -> list[tuple[str, Buffer]]:
-    names = map(as_path, view.result_names)
-    return list(zip(names, view.schedule.root.outputs, strict=True))
+    return list(zip(view.result_names, view.schedule.root.outputs, strict=True))
 
 
 def arrays(view: PlanView, named: Iterable[tuple[str, Buffer]]) -> list[Arrays]:
@@ -128,27 +126,18 @@ def ops(schedule: Schedule, nodes: Iterable[Node]) -> list[Ops]:
     ]
 
 
-def _likeness(finding: Collective | Loss) -> tuple[str, ...]:
-    """Types and layouts must be equal. Names may differ in their numbers."""
-    moved = finding.value.partition(" of ")[0].partition(" from ")[0]
-    text = "\n".join([finding.scope, finding.value, finding.reason])
-    positions = re.findall(r"(?:dimension|operand) \d+", finding.reason)
-    return finding.op, finding.source, moved, skeleton(text), *positions
+def _likeness(finding: Collective | Loss) -> Hashable:
+    """Types, layouts and positions must be equal. Names may differ in their numbers."""
+    parts = finding._parts
+    names = map(skeleton, (finding.scope, finding.reason, parts.argument))
+    return finding.op, finding.source, parts._replace(argument=""), *names
 
 
 def _merged(group: Sequence[Finding]) -> Finding:
     return dataclasses.replace(
         group[0],
         scope=merged(each.scope for each in group),
-        value=_with_path(merged(each.value for each in group)),
+        value=group[0]._parts.value(merged(each._parts.argument for each in group)),
         reason=merged(each.reason for each in group),
         bytes=sum(each.bytes for each in group),
     )
-
-
-def _with_path(value: str) -> str:
-    for word in (" of ", " from "):
-        moved, found, name = value.partition(word)
-        if found:
-            return moved + word + as_path(name)
-    return value

@@ -1,27 +1,15 @@
-"""Names as reports show them: as paths, matched by patterns, and folded when they repeat."""
+"""Names as reports show them: printable, and folded when they repeat."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from fnmatch import fnmatchcase
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_KEY = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\d+)\]|\.(\w+)""")
 _NUMBER = re.compile(r"(\d+)")
 _SHORT = 48  # letters
-
-
-def as_path(name: str) -> str:
-    """`state[0].mu['w']` as `state/0/mu/w`, which is how `by_path` spells it."""
-    return _KEY.sub(lambda key: "/" + key[key.lastindex or 0], name)
-
-
-def matches(path: str, pattern: str) -> bool:
-    """As in `op_specs`, `*` crosses `/`. A pattern may also leave out the start of the path."""
-    return f"/{path}".endswith(f"/{pattern}") or fnmatchcase(f"/{path}", f"*/{pattern}")
 
 
 def skeleton(name: str) -> str:

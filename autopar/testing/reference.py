@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,8 @@ from autopar import compat
 from autopar.api.function import Parallelized
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh
+from autopar.program import jax_errors
+from autopar.program.names import name_of
 from autopar.testing.compare import difference
 
 
@@ -84,7 +85,7 @@ def _on_one_device(fn: Callable[..., Any], args: tuple[Any, ...], mesh: AnyMesh)
             constants, leaves = jax.device_put(on_host, jax.local_devices()[0])
             values = jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr))(constants, *leaves)
     except ValueError as error:
-        if not re.search("mesh|devices", str(error), re.IGNORECASE):
+        if not jax_errors.needs_several_devices(error):
             raise
         raise AutoparError(
             "The function needs several devices, as shard_map and out_sharding do. Give a version "
@@ -103,7 +104,7 @@ def _unconstrained(item: Any) -> Any:
         return item.replace(jaxpr=_unconstrained(inner))  # type: ignore[no-untyped-call]
     eqns = [
         eqn.replace(primitive=primitives.copy_p, params={})
-        if eqn.primitive.name == "sharding_constraint"
+        if name_of(eqn.primitive) == "sharding_constraint"
         else eqn.replace(params={key: _unconstrained(x) for key, x in eqn.params.items()})
         for eqn in item.eqns
     ]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
 
 from autopar.errors import AutoparError
+from autopar.files import write_whole, writing
 from autopar.plan.plan import Plan, checked
 from autopar.report.outline import changes, outline
 
@@ -53,8 +54,7 @@ def _read(file: Path) -> tuple[int | None, list[str]]:
     """Any other file is refused, so that an update cannot overwrite it."""
     try:
         data = file.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = _normal(data.decode("utf-16" if wide else "utf-8-sig").splitlines())
+        lines = _normal(data.decode(json.detect_encoding(data)).splitlines())
     except FileNotFoundError:
         return None, []
     except (OSError, UnicodeError) as error:
@@ -70,9 +70,6 @@ def _read(file: Path) -> tuple[int | None, list[str]]:
 
 
 def _write(file: Path, lines: list[str]) -> None:
-    try:
+    with writing(f"the snapshot {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
-        text = "\n".join([f"{_FORMAT}, version {_VERSION}", *lines, ""])
-        file.write_text(text, encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise AutoparError(f"Cannot write the snapshot {file}: {error.strerror}.") from error
+        write_whole(file, "\n".join([f"{_FORMAT}, version {_VERSION}", *lines, ""]).encode())

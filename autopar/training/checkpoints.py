@@ -20,7 +20,7 @@ import jax
 
 from autopar.errors import AutoparError
 from autopar.extras import optional_import
-from autopar.training.files import as_folder, sync, write_json
+from autopar.files import as_folder, sync, write_json
 from autopar.training.hosts import gather, together
 
 _FORMAT, _VERSION = "autopar-checkpoint", 1

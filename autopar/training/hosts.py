@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 
 from autopar.errors import AutoparError
+from autopar.hosts import all_gather
 
 
 class Stopped(AutoparError):
@@ -59,15 +58,8 @@ def _exchange(value: Any, error: Exception | None) -> list[Any]:
 
 
 def _all_gather(message: dict[str, Any]) -> list[dict[str, Any]]:
-    text = json.dumps(message).encode() if message else b""
-    longest = int(multihost_utils.process_allgather(np.int32(len(text))).max())
-    if not longest:
-        return [{}] * jax.process_count()
-    width = 1024
-    while width < longest:  # each width is a compilation
-        width *= 8
-    rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(width), np.uint8))
-    return [json.loads(row.tobytes().strip() or b"{}") for row in rows]
+    texts = all_gather(jax.devices(), json.dumps(message).encode() if message else b"")
+    return [json.loads(text or b"{}") for text in texts.values()]
 
 
 @contextlib.contextmanager

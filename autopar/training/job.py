@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError
-from autopar.training.files import as_folder
+from autopar.files import as_folder
 
 DTYPES = ("bfloat16", "float32")
 

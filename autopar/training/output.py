@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
+from autopar.files import as_folder, sync, write_json, write_whole, writing
 from autopar.models import qwen2_vl as qwen
 from autopar.training.checkpoints import Checkpoints
-from autopar.training.files import as_folder, sync, write_json, write_whole, writing
 from autopar.training.hosts import gather, together
 from autopar.training.job import Job
 

@@ -31,12 +31,8 @@ def from_own_rows(sharding: NamedSharding, rows: int, own: Any) -> Any:
                 f"This host has {len(numbers)} of the {rows} rows, but an array has shape "
                 f"{array.shape}. Give the rows that `own_rows` lists."
             )
-
-        def shard(index: Any) -> Any:
-            wanted = range(rows)[index[0]]
-            first = numbers.index(wanted[0])
-            return array[first : first + len(wanted), *index[1:]]
-
-        return jax.make_array_from_callback((rows, *array.shape[1:]), sharding, shard)
+        whole = (rows, *array.shape[1:])
+        placed: jax.Array = jax.make_array_from_process_local_data(sharding, array, whole)
+        return placed
 
     return jax.tree.map(place, own)

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
+from autopar.files import sync, write_json
 from autopar.models.qwen2_vl.config import Config
 from autopar.models.qwen2_vl.files import COMPANIONS, CONFIG, INDEX, WEIGHTS, PathLike, find_folder
 from autopar.models.qwen2_vl.hf_config import config_to_hf
@@ -133,10 +133,9 @@ def _write(
             shutil.copyfile(path, staging / path.name)
         _write_weights(staging, entries, tensors, max_shard_bytes)
         largest = max(entries, key=lambda entry: entry.nbytes)
-        _write_json(staging / CONFIG, config_to_hf(config, largest.dtype.name))
+        write_json(staging / CONFIG, config_to_hf(config, largest.dtype.name))
         for path in staging.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            sync(path)
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
@@ -174,7 +173,7 @@ def _write_weights(
         _write_safetensors(folder / name, shard, tensors)
         weight_map |= {entry.name: name for entry in shard}
     total = sum(entry.nbytes for entry in entries)
-    _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 def _write_safetensors(path: Path, entries: list[_Entry], tensors: Iterator[NDArray[Any]]) -> None:
@@ -194,7 +193,3 @@ def _write_safetensors(path: Path, entries: list[_Entry], tensors: Iterator[NDAr
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for entry in entries:
             file.write(np.ascontiguousarray(next(tensors), entry.dtype).view(np.uint8).data)
-
-
-def _write_json(path: Path, contents: dict[str, Any]) -> None:
-    path.write_text(json.dumps(contents, indent=2) + "\n")

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar.report.outline import outline
 from tests.api.tiny import assert_same
 from tests.support import floats
 
@@ -70,6 +71,7 @@ def test_a_loop_trains_and_plans_once(mesh, trained, donate, searches, compilati
     assert [x.sharding for x in jax.tree.leaves(model)] == jax.tree.leaves(plan.in_shardings[0])
     assert plan.in_shardings[0].last.kernel.get_value().spec == P(None, "model")
     assert plan.out_shardings.spec == P()
+    assert "updated/model/norm/mean/value: float32[8]" in "".join(outline(plan._view))
 
 
 def test_the_compiled_function_updates_too(mesh):

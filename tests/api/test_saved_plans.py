@@ -161,5 +161,5 @@ def test_refused_when_a_shard_map_cuts_otherwise():
         return jax.shard_map(lambda x: x + lax.axis_index("a"), in_specs=spec, out_specs=spec)
 
     plan = ap.parallelize(flipped(P(("a", "b"))), mesh).plan(X)
-    with pytest.raises(ap.AutoparError, match=r"shard_map .* asks for"):
+    with pytest.raises(ap.AutoparError, match=r"shard_map asks for"):
         ap.parallelize(flipped(P(("b", "a"))), mesh, plan=plan).plan(X)

@@ -37,7 +37,8 @@ def test_version_needs_no_jax():
     command = [sys.executable, "-X", "importtime", "-m", "autopar", "--version"]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
     assert re.fullmatch(r"autopar .+, jax \d.+\n", done.stdout)
-    assert "jaxlib" not in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert {"autopar", "jax", "jaxlib"} & imported == {"autopar"}
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_counts():
         ("plan script.py --mesh data=2 --save .", "it is a folder"),
         ("plan script.py --mesh data=2 --save script.py", "would overwrite"),
         ("check qwen2-vl-tiny --mesh dp=2", "no use for an axis named 'dp'"),
-        ("check qwen2-vl-tiny --mesh data=2 --batch 3", "2 does not divide 3"),
+        ("check qwen2-vl-tiny --mesh fsdp=2 --batch 3", "2 does not divide 3"),
         ("check script.py --mesh data=1", "splits nothing"),
         ("check script.py --mesh data=2 --axis rows", "'rows' is unknown"),
         ("rules top-k", "Did you mean"),

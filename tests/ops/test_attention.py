@@ -13,6 +13,7 @@ from autopar import AutoparError, ops
 from autopar.ops.attention import forward, mask_of
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
+from tests.support import sent_bytes
 
 
 def operands(batch, tq, tk, dtype=np.float32):
@@ -52,7 +53,7 @@ def test_stock_jit_splits_the_batch_and_the_heads_without_gathering():
     placed = jax.device_put(qkv, NamedSharding(mesh, P("x", None, "y")))
     f = partial(with_gradients, lambda *qkv: ops.flash_attn_unpadded(*qkv, cu, cu))
     compiled = quick_jit(f).lower(*placed).compile()
-    assert "all-gather" not in compiled.as_text()
+    assert sent_bytes(compiled) < qkv[1].nbytes / 1000
     seen = reference.packed_mask(cu, cu, 300, 300, False)
     assert_close(compiled(*placed), reference.attention_with_gradients(*qkv, seen))
 
@@ -114,4 +115,8 @@ def test_one_block_needs_no_loop():
     def loss(*qkv):
         return ops.flash_attn_unpadded(*qkv, [0, 9, 64], [0, 9, 64]).sum()
 
-    assert "while" not in jax.jit(jax.grad(loss)).lower(*operands([2], 64, 64)).as_text()
+    def loops(length):
+        text = jax.jit(jax.grad(loss)).lower(*operands([2], length, length)).as_text()
+        return text.count("stablehlo.while")
+
+    assert loops(64) == 0 < loops(2048)

@@ -149,4 +149,12 @@ def test_summary_is_json_and_repr_is_short():
 
 def test_only_the_numbers_that_differ_are_starred():
     assert names.merged(["h/0/norm1", "h/12/norm1"]) == "h/*/norm1"
-    assert names.as_path("""state[0].mu['a.b']["it's"]""") == "state/0/mu/a.b/it's"
+
+
+def test_a_name_that_reads_like_a_reports_own_words():
+    tree, mesh = {"x of y.z": [jnp.ones((8, 8))] * 2}, AbstractMesh((2,), ("data",))
+    plan = ap.parallelize(lambda state: state, mesh, P("data"), out_specs=P()).plan(tree)
+    (row,) = digest.collectives(plan.collectives)
+    assert row.value == "float32[8,8] [data, _] -> [_, _] of state/x of y.z/*"
+    assert plan.collectives[0].value.endswith(" of state['x of y.z'][0]")
+    assert plan.explain(why="state['x of y.z']").startswith("state/x of y.z/*: float32")

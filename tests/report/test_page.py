@@ -52,7 +52,8 @@ def test_a_notebook_keeps_its_own_styles_and_ids():
     selectors = re.findall(r"([^{}]+)\{", re.sub(r"/\*.*?\*/|\([^()]*\)", "", css))
     assert all(part.strip().startswith(".autopar") for s in selectors for part in s.split(","))
     parsed = Parsed(mlp_plan()._repr_html_())
-    assert "body" not in parsed.tags and "id" not in dict(parsed.attributes)
+    assert {"style", "body"} & set(parsed.tags) == {"style"}
+    assert {"class", "id"} & dict(parsed.attributes).keys() == {"class"}
 
 
 def test_a_forced_loss_is_marked_in_its_scope():
@@ -71,7 +72,7 @@ def test_layers_share_a_row_that_shows_what_each_axis_splits():
 
 def test_the_limit_is_drawn_if_it_is_near():
     assert 'class="limit"' in mlp_plan(memory_limit="20KiB").html()
-    assert "The limit, 16.0 GiB, is far above." in mlp_plan(hardware="v5e").html()
+    assert "The limit, 16.0 GiB, is far above." in mlp_plan(memory_limit="16GiB").html()
 
 
 @pytest.mark.parametrize("spec", [P(), P("b"), P(None, ("c", "a")), P("c", "a", "b")])
@@ -84,7 +85,7 @@ def test_blocks_are_on_the_devices_where_jax_puts_them(spec):
         by_start.setdefault(tuple(part.start or 0 for part in index), set()).add(device.id)
     axes = plan._schedule.root.inputs[0].layout.split_axes
     for block, start in enumerate(sorted(by_start)):
-        assert set(pictures.holders(plan._subject, axes, block)) == by_start[start]
+        assert set(pictures.holders(plan._view, axes, block)) == by_start[start]
 
 
 # Clicks as a reader would, and leaves what it saw in the page.
