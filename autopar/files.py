@@ -22,7 +22,7 @@ def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
     try:
         draft.write_bytes(content)
         sync(draft)
-        draft.replace(target)
+        os.replace(draft, target)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

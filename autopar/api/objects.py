@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from autopar.errors import AutoparError
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ def pack(tree: Any, objects: list[Any]) -> Any:
         if id(node) in numbers:
             return True
         if is_object(node):
+            if jax.tree_util.all_leaves([node]):
+                raise AutoparError(
+                    f"{type(node).__name__} is not a pytree. Drop pytree=False from its class, or "
+                    "pass nnx.state(...) of it and merge that inside the function."
+                )
             numbers[id(node)] = len(objects)
             objects.append(node)
         return False

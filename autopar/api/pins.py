@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import glob
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters
-from autopar.api.objects import Repeat
+from autopar.api.objects import Repeat, is_object
 from autopar.api.updates import Updated
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
@@ -74,6 +75,9 @@ def spread(specs: Any, tree: Any, option: str, name: str) -> list[Any]:
         return [*spread(specs, tree.result, option, name), *[None] * len(tree.others)]
     if isinstance(tree, Repeat):
         return []
+    if is_object(tree) and isinstance(specs, Mapping):  # an nnx.State has its module's paths
+        named = jax.tree.leaves_with_path(specs)
+        specs = ByPath({glob.escape(path_of(keys)): spec for keys, spec in named})
     if isinstance(specs, ByPath):
         return _match_paths(specs, tree, f"by_path in {option} for {name}")
     if _is_spec(specs) or jax.tree_util.all_leaves([specs]):

@@ -112,6 +112,9 @@ def blocker(node: Node, axis: str) -> Cause | None:
     if node.is_fallback:
         text = f"missing rule: {describe(node)} has no rule, so it runs whole"
         return Cause("missing rule", node, text)
+    if node.op.origin.divergent:
+        text = f"{describe(node)} runs whole, as the shards of a shard_map may part ways there"
+        return Cause("whole dimension", node, text)
     pinned = pin_of(node)
     if pinned and None not in pinned[0].dims and axis not in pinned[0].layout.used_axes:
         return Cause("pin", node, f"pin: {describe_pin(pinned[0])}")

@@ -106,7 +106,16 @@ def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence
         layouts = (tuple(buffer.layout for buffer in side) for side in (run.inputs, run.outputs))
         regions = [functools.partial(_run_block, schedule, region) for region in run.regions]
         site = Site(run.op, _NO_FACTORS, Placement((), *layouts), schedule.mesh, regions)
-    return run_locally(site, run.traits, operands)
+    if not (_needs_other_blocks(site) and any(map(memory.is_on_host, operands))):
+        return run_locally(site, run.traits, operands)
+    results = run_locally(site, run.traits, [memory.moved(x, on_host=False) for x in operands])
+    return [memory.moved(y, on_host=True) for y in results]
+
+
+def _needs_other_blocks(site: Site) -> bool:
+    """Then its code masks or sends, which it cannot do in host memory."""
+    splits = (f.split for f in site.signature.factors if site.axes(f.name))
+    return any(split.exchange or split.reduction for split in splits)
 
 
 def run_locally(site: Site, traits: OpTraits, operands: Sequence[Array]) -> Sequence[Array]:

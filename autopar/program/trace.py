@@ -50,7 +50,9 @@ def trace(fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], mesh: A
 
     def fetching(*arguments: Any) -> Any:
         pairs = zip(arguments, on_host, strict=True)
-        return fn(*(jax.device_put(x, memory.space(False)) if host else x for x, host in pairs))
+        fetched = [memory.moved(x, on_host=False) if host else x for x, host in pairs]
+        stored = dict(zip(map(id, fetched), arguments, strict=True))
+        return jax.tree.map(lambda y: stored.get(id(y), y), fn(*fetched))  # untouched, it stays
 
     return _trace_on_either(mesh, fetching, types)
 

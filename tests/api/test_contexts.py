@@ -178,6 +178,17 @@ def test_a_value_is_put_in_host_memory(mesh, put):
     assert_same((stored, used), (2 * X, 3 * X))
 
 
+def test_a_host_array_is_sliced_across_blocks_or_passed_on(mesh):
+    def parts(x, at):
+        rows = x[3:7], x[1], x[::-1], x[:, :8], lax.dynamic_slice_in_dim(x, at, 2), x.T
+        return [jax.device_put(part, DEVICE) * 2 for part in rows]
+
+    x = jax.device_put(X, on_host(mesh, "model"))
+    assert_same(ap.parallelize(parts, mesh, strategy="propagate")(x, 3), jax.jit(parts)(X, 3))
+    same, doubled = ap.parallelize(lambda x: (x, x * 2), mesh).plan(x).out_shardings
+    assert (same.memory_kind, doubled.memory_kind) == ("pinned_host", "device")
+
+
 def test_a_scan_fetches_one_layer_at_a_time(mesh):
     def fn(layers, x):
         return lax.scan(lambda x, w: (jnp.tanh(x @ jax.device_put(w, DEVICE)), None), x, layers)[0]

@@ -120,6 +120,20 @@ def test_a_returned_model_keeps_its_sharing_and_costs_no_second_copy(mesh):
     assert_same((copy.last.kernel[...], model.last.kernel[...]), (wanted, wanted))
 
 
+def test_a_state_of_specs_and_an_object_that_is_no_pytree(mesh):
+    class Opaque(nnx.Module, pytree=False):
+        pass
+
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    specs = jax.tree.map(lambda x: P(*["data", "model"][: x.ndim]), nnx.state(model))
+    step = ap.parallelize(lambda model, x: model(x), mesh, (specs, None))
+    assert [
+        s.spec for s in jax.tree.leaves(step.plan(model, X).in_shardings[0])
+    ] == jax.tree.leaves(specs)
+    with pytest.raises(ap.AutoparError, match="Opaque is not a pytree"):
+        step(Opaque(), X)
+
+
 def test_a_write_that_would_be_lost(mesh):
     @jax.tree_util.register_dataclass
     @dataclasses.dataclass

@@ -207,6 +207,7 @@ def test_nothing_is_resharded_where_shards_may_part_ways(name, check_vma):
     step = by_rows(body, check_vma=check_vma)
     kinds = [c.kind for c in step.plan(x, trips).collectives]
     assert kinds == ["all-gather", *["all-reduce"] * (name == "callback")]
+    assert "may part ways" in step.plan(x, trips).losses[0].reason
     wanted = [jax.jit(body)(rows, n) for rows, n in zip(np.split(x, 2), trips, strict=True)]
     assert_same(step(x, trips), np.concatenate(wanted))
 
