@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from autopar.cost.flags import default_flags
 from autopar.cost.forecast import Totals, totals, wire_bytes
 from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
@@ -50,9 +51,10 @@ class Plan:
     def hardware(self) -> Hardware:
         return self._settings.hardware
 
-    @property
+    @functools.cached_property
     def compiler_options(self) -> Mapping[str, Any]:
-        return self._settings.compiler_options
+        """What XLA is given: the chip's flags for overlap, and over them the caller's own."""
+        return {**default_flags(self.hardware, self.mesh), **self._settings.compiler_options}
 
     @functools.cached_property
     def wire_bytes(self) -> int:
@@ -136,6 +138,7 @@ class Plan:
             "wire_bytes": self.wire_bytes,
             "bytes_by_axis": self.bytes_by_axis,
             "kernels": self.kernels,
+            "compiler_options": dict(self.compiler_options),
             "losses": len(self.losses),
             "fallbacks": len(self.fallbacks),
         }

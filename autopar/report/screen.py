@@ -75,7 +75,14 @@ def _figures(view: PlanView) -> list[str]:
         memory(view),
         f"Sent     {sent}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
+        *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
     ]
+
+
+def _flags(view: PlanView) -> str:
+    (name, value), *others = view.figures["compiler_options"].items()
+    more = f", and {len(others)} more in plan.compiler_options" if others else ""
+    return f"{name}={value}{more}"
 
 
 def peak(view: PlanView) -> str:

@@ -1,0 +1,102 @@
+"""The options under which each chip's compiler runs collectives behind compute."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, SingleDeviceSharding
+
+from autopar.cost.hardware import Hardware
+from autopar.cost.presets import chip_named
+from autopar.errors import AutoparError, AutoparWarning
+from autopar.layouts.devices import platform_of
+from autopar.layouts.mesh import AnyMesh
+
+_GPU = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_TPU = {
+    # A loop's reductions are put off to its next trip.
+    "xla_tpu_enable_data_parallel_all_reduce_opt": True,
+    "xla_tpu_data_parallel_opt_different_sized_ops": True,
+    # An array is laid out so that its reduce-scatter need not become an all-reduce.
+    "xla_tpu_use_minor_sharding_for_major_trivial_input": True,
+    "xla_tpu_relayout_group_size_threshold_for_reduce_scatter": 1,
+    "xla_tpu_assign_all_reduce_scatter_layout": True,
+}
+# A v5e's one core drives a gather from within its matmuls. Other chips refuse these.
+_WITHIN_MATMULS = {
+    "xla_enable_async_all_gather": True,
+    "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+}
+_ON_SPARSE_CORES = {
+    "xla_tpu_enable_sparse_core_collective_offload_all_gather": True,
+    "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter": True,
+    "xla_tpu_enable_sparse_core_collective_offload_all_reduce": True,
+    "xla_tpu_use_tc_device_shape_on_sc": True,
+    "xla_sc_enable_instruction_fusion": False,
+    "xla_sc_disable_megacore_partitioning": True,
+}
+_BY_PLATFORM: dict[str, dict[str, Any]] = {"cpu": {}, "cuda": _GPU, "rocm": _GPU, "tpu": _TPU}
+_BY_CHIP = {"v5e": _WITHIN_MATMULS, **dict.fromkeys(("v5p", "v6e", "tpu7x"), _ON_SPARSE_CORES)}
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+
+def default_flags(hardware: Hardware, mesh: AnyMesh) -> dict[str, Any]:
+    """Those for the mesh's own devices, whatever they stand in for, that their compiler takes."""
+    if mesh.size == 1:
+        return {}
+    if not isinstance(mesh, Mesh):
+        return _wanted(hardware.platform, hardware.name)
+    device = (mesh.local_devices or mesh.devices.flat)[0]
+    wanted = _wanted(platform_of(device), device.device_kind)
+    return dict(_accepted(device, tuple(wanted.items())))
+
+
+def _wanted(platform: str, kind: str) -> dict[str, Any]:
+    """An option would override the environment, so a flag that is set there is left out."""
+    try:
+        own = _BY_CHIP.get(chip_named(kind), {})
+    except AutoparError:
+        own = {}
+    given = re.findall(r"--(?:no)?(\w+)", " ".join(os.environ.get(v, "") for v in _VARIABLES))
+    flags = _BY_PLATFORM.get(platform, {}) | own
+    return {name: value for name, value in flags.items() if name not in given}
+
+
+@functools.cache
+def _accepted(device: Any, flags: tuple[tuple[str, Any], ...]) -> tuple[tuple[str, Any], ...]:
+    if not flags or _compiles(device, dict(flags)):
+        return flags
+    kept: dict[str, Any] = {}
+    for name, value in flags:
+        if _compiles(device, kept | {name: value}):
+            kept[name] = value
+    warnings.warn(
+        f"The compiler for {device.device_kind} refuses "
+        f"{', '.join(name for name, _ in flags if name not in kept)}, so it compiles without, and "
+        "collectives may overlap less. Give this version's own flags as compiler_options.",
+        AutoparWarning,
+        stacklevel=2,
+    )
+    return tuple(kept.items())
+
+
+def _compiles(device: Any, flags: dict[str, Any]) -> bool:
+    def compile_trivially() -> None:
+        x = jax.ShapeDtypeStruct((), "int32", sharding=SingleDeviceSharding(device))
+        jax.jit(lambda x: x).lower(x).compile(flags)
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # which has none of the caller's trace or mesh
+            thread.submit(compile_trivially).result()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
