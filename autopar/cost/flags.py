@@ -28,10 +28,12 @@ _TPU = {
     "xla_tpu_relayout_group_size_threshold_for_reduce_scatter": 1,
     "xla_tpu_assign_all_reduce_scatter_layout": True,
 }
-# A v5e's one core drives a gather from within its matmuls. Other chips refuse these.
+# A v5e's one core drives a collective from within its matmuls. Other chips refuse these.
 _WITHIN_MATMULS = {
     "xla_enable_async_all_gather": True,
+    "xla_enable_async_all_reduce": True,
     "xla_tpu_enable_async_collective_fusion": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_reduce": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
     "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
     "xla_tpu_overlap_compute_collective_tc": True,
@@ -40,6 +42,13 @@ _ON_SPARSE_CORES = {
     "xla_tpu_enable_sparse_core_collective_offload_all_gather": True,
     "xla_tpu_enable_sparse_core_collective_offload_reduce_scatter": True,
     "xla_tpu_enable_sparse_core_collective_offload_all_reduce": True,
+    # Over several dimensions of the torus too, where they would be synchronous or all-reduces.
+    "xla_tpu_enable_sparse_core_collective_offload_2d_all_gather": True,
+    "xla_tpu_enable_sparse_core_collective_offload_3d_all_gather": True,
+    "xla_tpu_enable_sparse_core_collective_offload_nd_reduce_scatter": True,
+    "xla_tpu_enable_sparse_core_reduce_scatter_v2": True,
+    "xla_tpu_prefer_async_allgather_to_allreduce": True,
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": False,
     "xla_tpu_use_tc_device_shape_on_sc": True,
     "xla_sc_enable_instruction_fusion": False,
     "xla_sc_disable_megacore_partitioning": True,
