@@ -24,6 +24,7 @@ class Effort(NamedTuple):
     peaks: int = 4
     prices: int = 5
     blends: int = 3
+    policies: int = 3  # of what to recompute, searched for each way of chunking
 
     largest_elimination: int = 1_000_000  # elements of the table that removing a variable builds
     message_rounds: int = 12

@@ -41,6 +41,7 @@ def parallelize(
     donate_argnums: int | Iterable[int] = (),
     donate_argnames: str | Iterable[str] = (),
     compiler_options: Mapping[str, Any] | None = None,
+    recompute: bool = True,
 ) -> Any:
     """Runs a function written for one device on a mesh. Also a decorator, given `mesh=`.
 
@@ -60,6 +61,8 @@ def parallelize(
         rules: from op name to Rule.
         plan: from `load_plan`, to skip planning.
         compiler_options: for XLA, as jit's.
+        recompute: whether a step that does not fit may compute values again, or run in chunks.
+            A jax.checkpoint of your own holds either way.
     """
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
@@ -76,6 +79,8 @@ def parallelize(
         )
     if strategy not in tuple(STRATEGIES):
         raise AutoparError(f"strategy must be 'auto' or 'propagate', not {strategy!r}.")
+    if not isinstance(recompute, bool):
+        raise AutoparError(f"recompute must be True or False, not {recompute!r}.")
     for name in ("kwarg_specs", "op_specs"):
         named = {} if options[name] is None else options[name]
         if not isinstance(named, Mapping) or not all(isinstance(key, str) for key in named):
@@ -91,7 +96,7 @@ def parallelize(
         hardware = hardware or Hardware.from_json(saving.saved_setting(saved, "hardware"))
     machine = resolve_hardware(hardware, mesh)
     limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
-    settings = Settings(strategy, limit, machine, op_specs or {}, for_xla)
+    settings = Settings(strategy, limit, machine, op_specs or {}, for_xla, recompute)
     parameters = Parameters(fn)
     static = parameters.select("static", static_argnums, static_argnames)
     donate = parameters.select("donate", donate_argnums, donate_argnames)

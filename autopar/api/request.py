@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters, Selection, match_donated
+from autopar.api.dumps import print_passes_of
 from autopar.api.pins import (
     argument_specs,
     pin_ops,
@@ -28,7 +30,7 @@ from autopar.api.pins import (
 )
 from autopar.api.updates import replaced_arguments
 from autopar.cost.machine import Machine
-from autopar.cost.memory import memory_usage
+from autopar.cost.memory import Usage, memory_usage
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.explain.fit import check_fits
 from autopar.layouts.layout import Layout
@@ -36,11 +38,17 @@ from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin
 from autopar.passes.simplify import simplify
 from autopar.plan import saving
+from autopar.plan.fingerprint import fingerprint
 from autopar.plan.plan import Plan, Settings
+from autopar.plan.restoring import OutOfDate, restore, with_saved_boundary
 from autopar.program.trace import Traced, trace
-from autopar.progress import planning_progress
+from autopar.progress import Progress, planning_progress
+from autopar.rules import RULES
+from autopar.schedule.ir import Schedule
 from autopar.schedule.passes import build_schedule
 from autopar.search import strategies
+from autopar.search.economies import Budget
+from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
 
@@ -54,6 +62,7 @@ class Prepared(NamedTuple):
     traced: Traced
     in_specs: list[Any]
     out_specs: list[Any]
+    fingerprint: str  # of the program as it was traced
 
 
 @dataclass(frozen=True)
@@ -93,41 +102,69 @@ class Request:
             replaced_arguments(traced.results),
         )
         pin_result_memory(program, out_specs, {**boundary.updated, **boundary.donated})
+        as_traced = fingerprint(program)
         pin_ops(program, settings.op_specs, shape)
         closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
         simplify(program, self.rules, shape, on_host)
-        return Prepared(Graph(program, boundary, self.rules, shape), traced, specs, out_specs)
+        graph = Graph(program, boundary, self.rules, shape)
+        return Prepared(graph, traced, specs, out_specs, as_traced)
 
     def plan(
         self, call: Call, arrived: Mapping[int, Layout], earlier: Plan | None
     ) -> tuple[Plan, Traced]:
         """`earlier` is a plan for the same call in another trace context, which may do again."""
-        graph, traced, specs, out_specs = self.prepare(call, arrived)
         settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
-        decisions = saving.restore(self.saved, graph) if self.saved else None
-        if earlier and not decisions:
-            with contextlib.suppress(AutoparError):  # the program or its pins have changed
-                decisions = saving.restore(earlier._saved, graph)
-        if decisions:
-            schedule = build_schedule(*decisions, machine.bucket_bytes)
-            usage = memory_usage(schedule, machine)
+        with planning_progress() as progress, _without_garbage_collection():
+            prepared = self.prepare(call, arrived)
+            schedule, usage = self._schedule(prepared, machine, earlier, progress)
+        _, traced, specs, out_specs, as_traced = prepared
+        print_passes_of(schedule, machine)
+        if self.saved and self.saved.peak_bytes <= settings.memory_limit < usage.peak:
+            _warn(
+                f"The saved plan is now forecast to hold {format_bytes(usage.peak)}, which is over "
+                f"the limit of {format_bytes(settings.memory_limit)}. Plan again if it fails."
+            )
         else:
-            with planning_progress() as progress:
-                solution = strategies.choose(
-                    settings.strategy, graph, machine, settings.memory_limit, progress
-                )
-            schedule, usage = solution.schedule, solution.usage
-        check_fits(usage, settings.memory_limit, settings.strategy)
+            usable = settings.hardware.memory_bytes
+            check_fits(schedule, usage, settings.memory_limit, usable, settings.recompute)
         args, kwargs = call.tree.unflatten(shardings_of(specs, schedule.root.inputs, self.mesh))
         out_tree = jax.tree.structure(traced.results)
         outs = jax.tree.unflatten(
             out_tree, shardings_of(out_specs, schedule.root.outputs, self.mesh)
         )
         paths = call.result_paths(traced.results)
-        plan = Plan(self.mesh, settings, schedule, usage, machine, args, kwargs, outs, paths)
+        plan = Plan(
+            self.mesh, settings, schedule, usage, machine, args, kwargs, outs, as_traced, paths
+        )
         _warn_of_fallbacks(plan)
         return plan, traced
+
+    def _schedule(
+        self, prepared: Prepared, machine: Machine, earlier: Plan | None, progress: Progress
+    ) -> tuple[Schedule, Usage]:
+        graph, settings, decisions = prepared.graph, self.settings, None
+        if self.saved:
+            try:
+                decisions = restore(self.saved, graph, prepared.fingerprint)
+            except OutOfDate:
+                if self.rules is not RULES and self.saved._version > 1:  # not our change
+                    raise
+                graph = with_saved_boundary(self.saved, graph)
+                _warn(
+                    "The saved plan does not match the program as autopar now rewrites it. Its "
+                    "arguments and results keep their layouts, and the rest is searched again. "
+                    "Save the new plan to skip that."
+                )
+        elif earlier:
+            with contextlib.suppress(AutoparError):  # the program or its pins have changed
+                decisions = restore(earlier._saved, graph, prepared.fingerprint)
+        if decisions:
+            schedule = build_schedule(*decisions, machine.bucket_bytes)
+            return schedule, memory_usage(schedule, machine)
+        budget = Budget(settings.memory_limit, settings.recompute)
+        solution = strategies.choose(settings.strategy, graph, machine, budget, progress)
+        return solution.schedule, solution.usage
 
     def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
         def flat(*leaves: Any) -> Any:
@@ -141,16 +178,31 @@ class Request:
         return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Planning makes many small objects and few cycles, and each collection visits them all."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def _warn_of_fallbacks(plan: Plan) -> None:
-    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
-    callers_level = 1 + len(list(takewhile(lambda file: file.parent == _HERE, files)))
     for fallback, count in Counter(map(str, plan.fallbacks)).items():
-        warnings.warn(
+        _warn(
             f"{fallback} has no rule{f' ({count} times)' if count > 1 else ''}, so its operands "
-            "are gathered and every device runs all of it. Give it one with ap.custom_op.",
-            AutoparWarning,
-            stacklevel=callers_level,
+            "are gathered and every device runs all of it. Give it one with ap.custom_op."
         )
+
+
+def _warn(message: str) -> None:
+    """From the line that called into this folder."""
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    level = 1 + len(list(takewhile(lambda file: file.parent == _HERE, files)))
+    warnings.warn(message, AutoparWarning, stacklevel=level)
 
 
 def _is_host_index(x: Any) -> bool:

@@ -52,7 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--clip", type=float, metavar="X", help="the greatest gradient norm (%(default)s)")
     add("--freeze-vision", action="store_true", help="leave the vision tower as it is")
     add("--from-scratch", action="store_true", help="draw random weights for the model's config")
-    add("--no-remat", dest="remat", action="store_false", help="keep every activation")
+    add(
+        "--remat",
+        action=argparse.BooleanOptionalAction,
+        help="keep only layers' inputs, or all; default: the planner's choice",
+    )
 
     add = parser.add_argument_group("checkpoints").add_argument
     add("--checkpoint-every", type=positive, metavar="N", help="in steps (%(default)s)")

@@ -4,6 +4,7 @@ examples:
   autopar plan qwen2-vl-72b --mesh data=32,model=8 --hardware h100 --batch 256 --seq 4096
   autopar plan qwen2-vl-7b --devices 64 --hardware v5p --memory-limit 70GiB --json
   autopar plan qwen2-vl-7b --mesh fsdp=8,model=4 --strategy propagate     # the hand recipe
+  autopar plan qwen2-vl-2b --mesh data=4,model=4 --hardware v5e --compile   # needs autopar[tpu]
   autopar plan my_script.py:build --mesh data=4,model=2 --html plan.html --save plan.json
 
 Qwen2-VL's step is the one that `autopar finetune` runs by default, with the batch on `data`.
@@ -15,14 +16,17 @@ donate, give it a parameter `mesh`, and return (ap.parallelize(fn, mesh, ...), a
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 import re
 from pathlib import Path
 from typing import Any
 
 from autopar.api.meshes import Suggestion, abstract_mesh, rank_meshes
+from autopar.api.offline import offline_mesh
 from autopar.cli.common import check_writable, parse_mesh, positive, print_json
 from autopar.cli.targets import add_target_arguments, load_target
+from autopar.compiled.comparison import compare
 from autopar.errors import AutoparError
 from autopar.explain.fit import DoesNotFit
 from autopar.files import writing
@@ -44,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hardware", metavar="NAME", help="h100 (the default), v5p, ..., or a calibrated file")
     add("--memory-limit", nargs="+", metavar="SIZE", help="for each device: 70GiB, 80GB, or min")
     add("--strategy", choices=list(STRATEGIES), help="default: auto")
+    add("--no-recompute", action="store_true", help="compute nothing twice, and add no chunks")
+    add("--compile", action="store_true", help="check it on the TPU or GPU compiler; takes minutes")
     add("--json", action="store_true", help="print the figures as JSON")
     add("--html", metavar="FILE", help="write the report as one self-contained page")
     add("--save", metavar="FILE", help="write the plan, for ap.load_plan")
@@ -63,9 +69,15 @@ def run(args: argparse.Namespace) -> int:
         args,
         math.prod(sizes.values()) if sizes else args.devices,
         defaults={"hardware": "h100"},
-        overrides={"hardware": args.hardware, "memory_limit": limit, "strategy": args.strategy},
+        overrides={
+            "hardware": args.hardware,
+            "memory_limit": limit,
+            "strategy": args.strategy,
+            "recompute": False if args.no_recompute else None,
+        },
     )
     ranking: list[Suggestion] = []
+    comparison = None
     try:
         if args.devices:
             axes = re.split(r"[,\s]+", (args.axes or "data,model").strip(", "))
@@ -74,21 +86,28 @@ def run(args: argparse.Namespace) -> int:
         else:
             step, arguments, _ = target(abstract_mesh(sizes) if sizes else None)
             plan = step.plan(*arguments)
+        if args.compile:
+            step, arguments, _ = target(offline_mesh(dict(plan.mesh.shape), plan.hardware))
+            logging.getLogger("autopar").info("Compiling for %s.", plan.hardware.name)
+            comparison = compare(step, arguments)
+            plan = comparison.plan
     except DoesNotFit as error:
         if args.json:
             print_json({"version": 1, "fits": False, "reason": str(error)})
         raise
     if args.json:
         meshes = {"meshes": list(map(_as_json, ranking))} if ranking else {}
-        print_json({**plan.summary(), "forecast": True, "fits": True, **meshes})
+        compiled = {"compiled": comparison.summary()} if comparison else {}
+        fits = comparison.fits if comparison else True
+        print_json({**plan.summary(), "forecast": True, "fits": fits, **meshes, **compiled})
     else:
-        print(*filter(None, (_table(ranking), plan.explain())), sep="\n\n")
+        print(*filter(None, (_table(ranking), plan.explain(), comparison)), sep="\n\n")
     if args.save:
         plan.save(args.save)
     if args.html:
         with writing(args.html):
             Path(args.html).write_text(plan.html(), encoding="utf-8")
-    return 0
+    return int(comparison is not None and not comparison.fits)
 
 
 def _best(ranking: list[Suggestion]) -> Plan:

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from autopar.api.function import Parallelized, options_of
 from autopar.api.meshes import Job
@@ -28,7 +28,7 @@ _MODEL = "qwen2-vl-"
 _RECIPE_AXES = ("data", "fsdp", "model")
 _NO_MESH = "Say which mesh, as in --mesh data=4,model=2."
 
-Target = Callable[[AbstractMesh | None], Job]
+Target = Callable[[AnyMesh | None], Job]
 
 
 def add_target_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +70,7 @@ def load_target(
         config = qwen.preset(name.removeprefix(_MODEL))
         chosen = {**defaults, **overrides}
 
-        def model_job(mesh: AbstractMesh | None) -> Job:
+        def model_job(mesh: AnyMesh | None) -> Job:
             if mesh is None:
                 raise AutoparError(_NO_MESH)
             platform = resolve_hardware(chosen.get("hardware"), mesh).platform
@@ -97,7 +97,7 @@ def load_target(
     takes_mesh = "mesh" in inspect.signature(build).parameters
     built = functools.cache(functools.partial(run_build, build))
 
-    def script_job(mesh: AbstractMesh | None) -> Job:
+    def script_job(mesh: AnyMesh | None) -> Job:
         fn, arguments = built(mesh if takes_mesh else None)
         if isinstance(fn, Parallelized):
             return job(fn.__wrapped__, mesh, arguments, options_of(fn))

@@ -55,18 +55,24 @@ _ON_SPARSE_CORES = {
 }
 _BY_PLATFORM: dict[str, dict[str, Any]] = {"cpu": {}, "cuda": _GPU, "rocm": _GPU, "tpu": _TPU}
 _BY_CHIP = {"v5e": _WITHIN_MATMULS, **dict.fromkeys(("v5p", "v6e", "tpu7x"), _ON_SPARSE_CORES)}
+# Unless told, XLA for CPU drops barriers, and orders a program for speed whatever that holds.
+_LEAN_CPU = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
-def default_flags(hardware: Hardware, mesh: AnyMesh) -> dict[str, Any]:
+def default_flags(hardware: Hardware, mesh: AnyMesh, memory_limit: float) -> dict[str, Any]:
     """Those for the mesh's own devices, whatever they stand in for, that their compiler takes."""
-    if mesh.size == 1:
-        return {}
-    if not isinstance(mesh, Mesh):
-        return _wanted(hardware.platform, hardware.name)
-    device = (mesh.local_devices or mesh.devices.flat)[0]
-    wanted = _wanted(platform_of(device), device.device_kind)
-    return dict(_accepted(device, tuple(wanted.items())))
+    device = (mesh.local_devices or mesh.devices.flat)[0] if isinstance(mesh, Mesh) else None
+    platform = platform_of(device) if device else hardware.platform
+    wanted = (
+        _wanted(platform, device.device_kind if device else hardware.name) if mesh.size > 1 else {}
+    )
+    if platform == "cpu" and memory_limit < hardware.memory_bytes:
+        wanted = _LEAN_CPU
+    return dict(_accepted(device, tuple(wanted.items())) if device else wanted)
 
 
 def _wanted(platform: str, kind: str) -> dict[str, Any]:

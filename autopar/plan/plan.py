@@ -17,6 +17,7 @@ from autopar.cost.memory import Usage
 from autopar.errors import AutoparError
 from autopar.explain import findings
 from autopar.explain.findings import Collective, Fallback, Loss
+from autopar.explain.recomputation import Recomputed, recomputed
 from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
 from autopar.report import detail, outline, page, screen
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
     hardware: Hardware
     op_specs: Mapping[str, Any]
     compiler_options: Mapping[str, Any]
+    recompute: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +47,7 @@ class Plan:
     in_shardings: tuple[Any, ...]
     kwarg_shardings: dict[str, Any]
     out_shardings: Any
+    _traced: str  # the fingerprint of the program before any pass
     _result_paths: list[str]
 
     @property
@@ -54,7 +57,10 @@ class Plan:
     @functools.cached_property
     def compiler_options(self) -> Mapping[str, Any]:
         """What XLA is given: the chip's flags for overlap, and over them the caller's own."""
-        return {**default_flags(self.hardware, self.mesh), **self._settings.compiler_options}
+        return {
+            **default_flags(self.hardware, self.mesh, self._settings.memory_limit),
+            **self._settings.compiler_options,
+        }
 
     @functools.cached_property
     def wire_bytes(self) -> int:
@@ -107,6 +113,11 @@ class Plan:
     @functools.cached_property
     def fallbacks(self) -> tuple[Fallback, ...]:
         return tuple(findings.fallbacks(self._schedule))
+
+    @functools.cached_property
+    def recomputed(self) -> tuple[Recomputed, ...]:
+        """What the backward pass computes again, by the planner's choice or a jax.checkpoint's."""
+        return tuple(recomputed(self._schedule, self._machine))
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -223,6 +234,7 @@ class Plan:
             "strategy": self._settings.strategy,
             "hardware": self.hardware.to_json(),
             "op_specs": saving.encode_specs(self._settings.op_specs),
+            "traced": self._traced,
             "forecast": {name: getattr(self, name) for name in figures},
         }
         return saving.record(self._schedule, about)

@@ -125,6 +125,24 @@ class Program:
         for block in self.blocks():
             yield from block.ops
 
+    def copy(self) -> Program:
+        """With ops and values of its own."""
+        new = {value: dataclasses.replace(value) for value in self.inputs}
+        inputs, ops = list(new.values()), []
+        for op in self.ops:
+            new.update((value, value.like()) for value in op.results)
+            operands, results = ([new[x] for x in side] for side in (op.operands, op.results))
+            ops.append(op.copy(operands, results, tuple(region.copy() for region in op.regions)))
+        return Program(inputs, ops, [new[value] for value in self.outputs])
+
+    def drop_dead_ops(self) -> None:
+        live, kept = set(self.outputs), []
+        for op in reversed(self.ops):
+            if op.has_effects or not live.isdisjoint(op.results):
+                live.update(op.operands)
+                kept.append(op)
+        self.ops = kept[::-1]
+
 
 def _comparable(param: Any) -> Hashable:
     if isinstance(param, float | np.generic | np.ndarray) and np.ndim(param) == 0:

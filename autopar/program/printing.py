@@ -32,7 +32,8 @@ def format_program(program: Program) -> str:
     def lines(block: Program, indent: str) -> Iterator[str]:
         yield f"{indent}block({typed(block.inputs)})"
         for op in block.ops:
-            yield f"{indent}  {typed(op.results)} = {op.name}({names.of(op.operands)}){place_of(op)}"
+            call = f"{op.name}({names.of(op.operands)})"
+            yield f"{indent}  {typed(op.results)} = {call}{place_of(op)}"
             for region in op.regions:
                 yield from lines(region, indent + "    ")
         yield f"{indent}  return {names.of(block.outputs)}"

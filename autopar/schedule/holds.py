@@ -34,7 +34,7 @@ def with_holds(graph: Graph) -> Graph:
     Reshards are not shared across a hold, and only the layout of the hold itself stays in memory.
     """
     program = _copy(graph.program, {node.op for node in graph.nodes if node.signature.flops})
-    return Graph(program, graph.boundary, graph.rules, graph.mesh, like=graph, saves_memory=True)
+    return Graph(program, graph.boundary, graph.rules, graph.mesh, graph, True, graph.rewrites)
 
 
 def _copy(block: Program, heavy: set[Op]) -> Program:

@@ -7,14 +7,13 @@ from collections.abc import Callable
 
 from autopar.cost.memory import Usage
 from autopar.effort import EFFORT
+from autopar.progress import Progress
 from autopar.schedule.ir import is_hold, moves_of
 from autopar.search.search import Answer, Search
 from autopar.search.solution import Solution
 from autopar.spmd.graph import Graph, Node
 
 _COSTLY = 1e3  # the first plan's memory, in units of its cost, when memory is all that counts
-
-Progress = Callable[[str], None]
 
 
 def fit(

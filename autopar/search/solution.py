@@ -12,7 +12,8 @@ from autopar.search.search import Answer, Search
 
 class Solution:
     def __init__(self, search: Search, answer: Answer) -> None:
-        self.answer, self._machine = answer, search.candidates.objective.machine
+        self.answer, self.objective = answer, search.candidates.objective
+        self._machine = self.objective.machine
         placements = search.placements(answer)
         self.schedule = build_schedule(search.graph, placements, self._machine.bucket_bytes)
 

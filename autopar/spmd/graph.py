@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
@@ -79,12 +79,15 @@ class Graph:
         mesh: MeshShape,
         like: Graph | None = None,
         saves_memory: bool = False,
+        rewrites: tuple[Any, ...] = (),
     ) -> None:
         """A graph `like` another numbers its kinds the same, so that they can share caches.
 
-        One that `saves_memory` has holds, and is scheduled for a low peak before speed.
+        One that `saves_memory` has holds, and is scheduled for a low peak before speed. `rewrites`
+        are those that led here from the simplified program, for a saved plan to repeat.
         """
-        self.saves_memory = saves_memory
+        self.saves_memory, self.rewrites = saves_memory, rewrites
+        self.without_holds: Graph = like if like and saves_memory else self
         self.program, self.boundary, self.rules, self.mesh = program, boundary, rules, mesh
         self.nodes: list[Node] = []
         self.made_by: dict[Value, End] = {}

@@ -33,7 +33,7 @@ class Job:
     freeze_vision: bool = False
     from_scratch: bool = False
     dtype: str | None = None
-    remat: bool = True
+    remat: bool | None = None
     seed: int = 0
     image_root: str | os.PathLike[str] | None = None
     max_pixels: int | None = None

@@ -40,7 +40,11 @@ class ParallelStep:
         self.state_shapes = recipe.state_shapes()
 
         def parallelize(state_specs: Any) -> Any:
-            limits: dict[str, Any] = {"memory_limit": job.memory_limit, "hardware": job.hardware}
+            limits: dict[str, Any] = {
+                "memory_limit": job.memory_limit,
+                "hardware": job.hardware,
+                "recompute": job.remat is not False,
+            }
             return ap.parallelize(recipe.step, mesh, **step_options(mesh, state_specs), **limits)
 
         self._leader = parallelize(None)

@@ -51,7 +51,9 @@ class Recipe:
         job, params, labels = self.job, state["params"], _count_labels(batch)
 
         def loss(trained: Tree, rows: Tree) -> jax.Array:
-            mean = qwen.loss(self.config, params | trained, rows, remat=job.remat, dtype=self.dtype)
+            mean = qwen.loss(
+                self.config, params | trained, rows, remat=bool(job.remat), dtype=self.dtype
+            )
             # So weighted, the mean over micro-batches is the mean over all the step's labels.
             return mean * (job.merge * _count_labels(rows) / jnp.maximum(labels, 1))
 

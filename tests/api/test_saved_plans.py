@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -13,11 +14,14 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar.plan.saving import SavedPlan
+from tests.api.released_plans import CASES
 from tests.api.tiny import PARAMS, X, assert_same, lies, mlp, numpy_mlp, sgd
 from tests.support import make_mesh
 
-# Never write this file again: it stands for the plans that users have saved.
-VERSION_1 = Path(__file__).parent / "data" / "plan_version_1.json"
+# Never write these files again: they stand for the plans that users have saved.
+RELEASED = Path(__file__).parents[1] / "data" / "released" / "plans"
+VERSION_1 = RELEASED / "mlp.json"
 MEGATRON = ({"up": P(None, "model"), "down": P("model")}, P("data"))
 
 
@@ -82,6 +86,66 @@ def test_version_1_still_opens_and_runs(mesh, searches):
     assert step.plan(PARAMS, X).wire_bytes == plan.wire_bytes == 2 * 3 / 4 * X.nbytes / 2
 
 
+def changed(path, original, **entries):
+    """A file with other entries, and a valid checksum."""
+    SavedPlan(ap.load_plan(original)._content | entries).save(path)
+    return path
+
+
+def check_as_released(name, plan, mesh):
+    fn, args, options = CASES[name]
+    step = ap.parallelize(fn, mesh, plan=plan, donate_argnums=options.get("donate_argnums", ()))
+    planned = step.plan(*args)
+    shardings = jax.tree.leaves((planned.in_shardings, planned.out_shardings))
+    specs = json.loads((RELEASED / "specs.json").read_text())[name]
+    assert json.loads(json.dumps([list(sharding.spec) for sharding in shardings])) == specs
+    assert_same(step(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_released_plans_keep_their_arguments_and_results(name, mesh, searches):
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        check_as_released(name, ap.load_plan(RELEASED / f"{name}.json"), mesh)
+    assert len([w for w in warned if "searched again" in str(w.message)]) == len(searches)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_plan_outlives_any_change_of_the_rewrites(name, mesh, path):
+    plan = ap.load_plan(changed(path, RELEASED / f"{name}.json", program="as it once was"))
+    with pytest.warns(ap.AutoparWarning, match="keep their layouts, and the rest is searched"):
+        check_as_released(name, plan, mesh)
+
+
+def test_so_does_one_of_today(mesh, path):
+    fn, args, options = CASES["scanned"]
+    plan = ap.parallelize(fn, mesh, **options).plan(*args)
+    plan.save(path)
+    loaded = ap.load_plan(changed(path, path, program="as it once was"))
+    with pytest.warns(ap.AutoparWarning, match="searched again"):
+        again = ap.parallelize(fn, mesh, plan=loaded, donate_argnums=0).plan(*args)
+    assert (again.in_shardings, again.out_shardings) == (plan.in_shardings, plan.out_shardings)
+
+
+SENSELESS = [None, -1, 1.5, "x", [], [None], [-1], [10**6], [[]], [["data", 0]], {}, [{"dims": 3}]]
+
+
+@pytest.mark.parametrize("entry", list(ap.load_plan(VERSION_1)._content))
+def test_senseless_content_with_a_valid_checksum(entry, mesh, path):
+    harmless = [("op_specs", []), ("program", "x")]
+    for value in (value for value in SENSELESS if (entry, value) not in harmless):
+        with pytest.raises(ap.AutoparError):
+            plan = ap.load_plan(changed(path, VERSION_1, **{entry: value}))
+            ap.parallelize(mlp, mesh, plan=plan).plan(PARAMS, X)
+
+
+def test_layouts_that_fit_no_value(mesh, path):
+    content = ap.load_plan(VERSION_1)._content
+    twice = [{"dims": [["data"], ["data"]], "partial": {}}] * len(content["layouts"])
+    plan = ap.load_plan(changed(path, VERSION_1, layouts=twice))
+    with pytest.raises(ap.AutoparError, match="uses a mesh axis twice"):
+        ap.parallelize(mlp, mesh, plan=plan).plan(PARAMS, X)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_other_tools_have_saved_again(path, encoding):
     def whole_if_possible(text):  # as jq and JavaScript write numbers
@@ -99,7 +163,7 @@ def test_a_file_that_other_tools_have_saved_again(path, encoding):
         (lambda text: "", "damaged: it is not JSON"),
         (lambda text: "[" * 10**5, "damaged: it is not JSON"),
         (lambda text: text.replace('["model"]', '["data"]', 1), "damaged: .* checksum"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, .* version 1"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3, .* version 2"),
         (lambda text: "[]", "is not a plan"),
         (lambda text: '{"format": "autopar hardware"}', "is not a plan"),
     ],
@@ -138,10 +202,11 @@ def test_missing_files_and_folders(tmp_path):
         (mlp, X, {"memory_limit": 100}, "No plan fits in 100 B"),
     ],
 )
-def test_refused_for_anything_else(fn, x, options, message):
+def test_refused_for_anything_else(fn, x, options, message, path):
+    plan = saved(path, mlp, PARAMS, X, in_specs=MEGATRON, out_specs=P("data"), strategy="propagate")
     options = {**options, "mesh": make_mesh(**options.get("mesh", {"data": 2, "model": 4}))}
     with pytest.raises(ap.AutoparError, match=message):
-        ap.parallelize(fn, plan=ap.load_plan(VERSION_1), **options).plan(PARAMS, x)
+        ap.parallelize(fn, plan=plan, **options).plan(PARAMS, x)
 
 
 def test_refused_when_a_constraint_has_changed(mesh, path):

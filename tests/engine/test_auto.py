@@ -133,7 +133,7 @@ def test_limits_are_met_and_cost_time():
 def test_a_limit_that_cannot_be_met_says_what_is_large():
     with pytest.raises(ap.AutoparError) as raised:
         plan_decoder(WIDE._replace(layers=1), memory_limit="100MiB")
-    for part in ("100.0 MiB", "smallest peak", "float32[", "jax.checkpoint"):
+    for part in ("100.0 MiB", "smallest peak", "float32[", "devices"):
         assert part in str(raised.value)
 
 
