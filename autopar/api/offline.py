@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 from autopar.cost.hardware import Hardware, named_hardware
 from autopar.cost.presets import CHIPS, Chip, chip_named
+from autopar.cost.torus import slice_shape
 from autopar.errors import AutoparError
 from autopar.extras import optional_import
 from autopar.layouts.devices import arrange
@@ -52,13 +53,14 @@ def _tpus(name: str, count: int) -> list[Any]:
     slices = -(-count // CHIPS[name].island)
     halves = 2 if name == "tpu7x" else 1
     chips, uneven = divmod(count, slices * halves)
-    sides = None if uneven else _torus(chips, 2 if name in ("v5e", "v6e") else 3)
-    if sides is None:
+    dimensions = Hardware.preset(name).torus_dimensions
+    if uneven or (chips.bit_count() > 1 and (dimensions == 2 or chips % 64)):
         raise AutoparError(
             f"No {name} pod has {count} devices. A slice has a power of two of chips, or in three "
             f"dimensions a multiple of 64, and larger pods are equal slices of at most "
             f"{CHIPS[name].island} devices."
         )
+    sides = slice_shape(chips, dimensions)
     options: dict[str, Any] = {"num_slices": slices} if slices > 1 else {}
     if chips < 4:
         options["chips_per_host_bounds"] = (*sides, 1)[:3]
@@ -76,24 +78,6 @@ def _tpus(name: str, count: int) -> list[Any]:
     with _environment({} if "TPU_ML_PLATFORM" in os.environ else told):
         topology = f"{name}:{'x'.join(map(str, sides))}"
         return topologies.get_topology_desc(topology, "tpu", **options).devices
-
-
-def _torus(chips: int, dimensions: int) -> tuple[int, ...] | None:
-    """The most compact slice, if there is one. In three dimensions, large ones are 4x4x4 cubes."""
-    cubic = dimensions == 3 and chips % 64 == 0
-    if not cubic and chips.bit_count() > 1:
-        return None
-    sides, rest, factor = [4 if cubic else 1] * dimensions, chips // 64 if cubic else chips, 2
-    primes = []
-    while rest > 1:
-        if rest % factor:
-            factor += 1
-        else:
-            primes.append(factor)
-            rest //= factor
-    for prime in reversed(primes):
-        sides[sides.index(min(sides))] *= prime
-    return tuple(sorted(sides, key=lambda side: (side == 1, side)))
 
 
 class _Gpu(NamedTuple):

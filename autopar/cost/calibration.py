@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from autopar.cost.hardware import Hardware
+from autopar.cost.machine import Machine
 from autopar.errors import AutoparWarning
 from autopar.exchange.transfer import transfer
 from autopar.layouts.devices import by_slice
@@ -65,8 +66,26 @@ def calibrate(devices: Sequence[Any], workload: Workload | None = None) -> Calib
         figures["memory_bytes"] = limit
     with warnings.catch_warnings(action="ignore", category=AutoparWarning):  # "run calibrate"
         preset = Hardware.detect(mesh)
-    name = f"{first.device_kind}, measured"
-    return Calibration(dataclasses.replace(preset, name=name, **figures), tuple(figures))
+    return Calibration(
+        _with(preset, f"{first.device_kind}, measured", figures, island_size), tuple(figures)
+    )
+
+
+def _with(preset: Hardware, name: str, figures: dict[str, Any], island_size: int) -> Hardware:
+    """A measured rate is attained already, so none of the preset's shares applies to it."""
+    fields: dict[str, Any] = {**figures, "matmul_share": 1.0}
+    fields["attention_share"] = preset.attention_share / preset.matmul_share
+    for part in ("memory", "link", "network"):
+        if f"{part}_bandwidth" in figures:
+            fields[f"{part}_share"] = 1.0
+    if preset.torus_dimensions and "link_bandwidth" in figures:
+        # The all-reduce ran over every dimension of the torus, and the fields are for one.
+        unit = dataclasses.replace(preset, link_bandwidth=1, link_latency=1, link_share=1)
+        machine = Machine(unit, AbstractMesh((island_size,), ("link",)))
+        per_byte, hops = machine.rates(transfer("all-reduce", ("link",), 1, machine.mesh))
+        fields["link_bandwidth"] *= per_byte
+        fields["link_latency"] *= 2 * math.log2(island_size) / hops
+    return dataclasses.replace(preset, name=name, **fields)
 
 
 def _by_island(devices: Sequence[Any]) -> Mesh:

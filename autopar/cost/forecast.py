@@ -6,9 +6,20 @@ from typing import NamedTuple
 
 from autopar.cost.machine import Machine
 from autopar.cost.prices import compute_seconds, copied_share, exchanged
+from autopar.cost.simulation import Task, simulate
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer
-from autopar.schedule.ir import Block, Instruction, Move, Run, Schedule, known_trips, moves_of
+from autopar.schedule.ir import (
+    Block,
+    Buffer,
+    Instruction,
+    Move,
+    Run,
+    Schedule,
+    known_trips,
+    moves_of,
+    regions_of,
+)
 from autopar.spmd.graph import expected_runs, local_bytes
 
 
@@ -19,10 +30,7 @@ class Totals(NamedTuple):
     communication_seconds: float = 0.0
     compute_seconds: float = 0.0
     model_flops: float = 0.0  # of the whole function on all devices, less what is recomputed
-
-    @property
-    def seconds(self) -> float:
-        return self.compute_seconds + self.communication_seconds
+    seconds: float = 0.0  # from start to end, with what overlaps counted once
 
 
 class Sent(NamedTuple):
@@ -50,27 +58,62 @@ def communication(instruction: Instruction, schedule: Schedule, machine: Machine
     ]
 
 
-def totals(schedule: Schedule, machine: Machine, block: Block | None = None) -> Totals:
-    rows = [Totals()]
-    if block is None:
-        arguments = (schedule.graph.made_by[buffer.value].node for buffer in schedule.root.inputs)
-        seconds = sum(compute_seconds(n, schedule.placements[n.index], machine) for n in arguments)
-        rows.append(Totals(compute_seconds=seconds))
-    for instruction in (block or schedule.root).body:
-        sent = communication(instruction, schedule, machine)
-        rows += (Totals(each.transfer.bytes, each.seconds) for each in sent)
-        if not isinstance(instruction, Run):
-            copied = _copied_bytes(instruction, schedule)
-            rows.append(Totals(compute_seconds=machine.compute_seconds(0, copied)))
-        elif node := instruction.node:
-            seconds = compute_seconds(node, schedule.placements[node.index], machine)
-            own = 0.0 if node.op.origin.recomputed else node.signature.flops
-            rows.append(Totals(compute_seconds=seconds, model_flops=own))
-        else:
-            for region in instruction.regions:
-                runs = expected_runs(instruction.op, instruction.traits)
-                rows.append(Totals(*(runs * x for x in totals(schedule, machine, region))))
-    return Totals(*map(sum, zip(*rows, strict=True)))
+def totals(schedule: Schedule, machine: Machine) -> Totals:
+    arguments = (schedule.graph.made_by[buffer.value].node for buffer in schedule.root.inputs)
+    seconds = sum(compute_seconds(n, schedule.placements[n.index], machine) for n in arguments)
+    entry = Totals(compute_seconds=seconds, seconds=seconds)
+    total = _sum([entry, _of_block(schedule.root, 1, schedule, machine)])
+    # The simulation keeps within these bounds but for rounding.
+    parts = total.compute_seconds, total.communication_seconds
+    return total._replace(seconds=min(max(total.seconds, *parts), sum(parts)))
+
+
+def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -> Totals:
+    rows = [_of_instruction(instruction, schedule, machine) for instruction in block.body]
+    total = Totals(*(runs * x for x in _sum(rows)))
+    if not total.communication_seconds:
+        return total
+    tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
+    carried = _carried(block, schedule) if runs > 1 else {}
+    return total._replace(seconds=simulate(tasks, runs, carried))
+
+
+def _task(instruction: Instruction, row: Totals, machine: Machine) -> Task:
+    if regions_of(instruction):  # no collective runs across its edge, so it holds the links
+        return Task(instruction, 0.0, row.seconds)
+    overlap = min((machine.overlap(move.step.kind) for move in moves_of(instruction)), default=0.0)
+    return Task(instruction, row.compute_seconds, row.communication_seconds, overlap)
+
+
+def _of_instruction(instruction: Instruction, schedule: Schedule, machine: Machine) -> Totals:
+    if not isinstance(instruction, Run):
+        compute, own = machine.compute_seconds(0, _copied_bytes(instruction, schedule)), 0.0
+    elif node := instruction.node:
+        compute = compute_seconds(node, schedule.placements[node.index], machine)
+        own = 0.0 if node.op.origin.recomputed else node.signature.flops
+    else:
+        runs = expected_runs(instruction.op, instruction.traits)
+        return _sum([_of_block(region, runs, schedule, machine) for region in instruction.regions])
+    sent = communication(instruction, schedule, machine)
+    sending = sum(each.seconds for each in sent)
+    return Totals(
+        sum(each.transfer.bytes for each in sent), sending, compute, own, compute + sending
+    )
+
+
+def _sum(rows: list[Totals]) -> Totals:
+    return Totals(*map(sum, zip(Totals(), *rows, strict=True)))
+
+
+def _carried(body: Block, schedule: Schedule) -> dict[Buffer, Buffer]:
+    """The inputs of a loop's body that the trip before makes, each with the output that it was."""
+    outputs = {buffer.value: buffer for buffer in body.outputs}
+    return {
+        buffer: outputs[value]
+        for buffer in body.inputs
+        for value in schedule.graph.made_by[buffer.value].node.op.operands[1:]
+        if value in outputs
+    }
 
 
 def _copied_bytes(instruction: Instruction, schedule: Schedule) -> float:

@@ -19,10 +19,10 @@ from autopar.errors import AutoparError, AutoparWarning
 from autopar.layouts.devices import compiles_only, platform_of
 from autopar.layouts.mesh import AnyMesh
 
-_FORMAT, _VERSION = "autopar hardware", 1
+_FORMAT, _VERSION = "autopar hardware", 2
 _LARGEST_FILE = 2**20  # bytes
 # Wide enough for any machine, and narrow enough that no cost overflows or vanishes.
-_RATE, _LATENCY = (1, 1e30), (0, 3600)
+_RATE, _LATENCY, _SHARE, _SPEED = (1, 1e30), (0, 3600), (1e-6, 1), (1e-6, 1e6)
 _RANGES = {
     "flops": _RATE,
     "memory_bytes": (1, math.inf),
@@ -32,7 +32,24 @@ _RANGES = {
     "network_bandwidth": _RATE,
     "network_latency": _LATENCY,
     "island_size": (1, 2**40),
+    "matmul_share": _SHARE,
+    "attention_share": _SHARE,
+    "memory_share": _SHARE,
+    "link_share": _SHARE,
+    "network_share": _SHARE,
+    "overlap": (0, 1),
+    "scatter_overlap": (0, 1),
+    "matmul_tile": (1, 2**16),
+    "matmul_wave": (0, 2**40),
+    "matmul_latency": _LATENCY,
+    "float32_speed": _SPEED,
+    "highest_speed": _SPEED,
+    "fp8_speed": _SPEED,
+    "int8_speed": _SPEED,
+    "torus_dimensions": (0, 3),
+    "torus_ring": (1, 2**40),
 }
+_COUNTS = ("island_size", "matmul_tile", "matmul_wave", "torus_dimensions", "torus_ring")
 _SHARED_MEMORY_STEP = 2**28  # bytes
 
 
@@ -42,6 +59,9 @@ class Hardware:
 
     `memory_bytes` is what JAX can allocate there. An island is a group of devices on the fast
     links: a GPU host, or a TPU slice. Between islands, data crosses the network.
+
+    The fields after `island_size` say how far real work falls short of those rates. By default it
+    attains them in every dtype and shape, and no collective overlaps compute.
     """
 
     name: str
@@ -54,6 +74,23 @@ class Hardware:
     network_bandwidth: float
     network_latency: float
     island_size: int
+    matmul_share: float = 1.0  # of `flops`, for a large bfloat16 matmul
+    attention_share: float = 1.0  # of `flops`, for an attention kernel
+    memory_share: float = 1.0  # of `memory_bandwidth`
+    link_share: float = 1.0  # of `link_bandwidth`, for a large collective
+    network_share: float = 1.0  # of `network_bandwidth`
+    overlap: float = 0.0  # the share of a collective's time that compute beside it can hide
+    scatter_overlap: float = 0.0  # the same, of a reduce-scatter
+    matmul_tile: int = 1  # each side of a matmul is padded to a multiple of this
+    matmul_wave: int = 0  # results that all the cores work on at once; the last wave is part empty
+    matmul_latency: float = 0.0  # to fill and drain the cores, which small matmuls feel
+    float32_speed: float = 1.0  # of matmuls at the default precision, against bfloat16
+    highest_speed: float = 1.0  # of float32 at the highest precision, and of wider types
+    fp8_speed: float = 1.0
+    int8_speed: float = 1.0
+    # On a torus, `link_bandwidth` is that of one dimension, both ways round.
+    torus_dimensions: int = 0  # or else an island is a switch
+    torus_ring: int = 1  # a side of the torus wraps round if it is a multiple of this
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.platform not in ("cpu", "cuda", "rocm", "tpu"):
@@ -74,8 +111,10 @@ class Hardware:
                     f"Hardware.{name} must be a positive number, from {least:g} to {most:g}, "
                     f"not {value!r}."
                 )
-        if self.island_size % 1:
-            raise AutoparError(f"Hardware.island_size counts devices, so not {self.island_size}.")
+        for name in _COUNTS:
+            if (value := getattr(self, name)) % 1:
+                raise AutoparError(f"Hardware.{name} counts whole things, so not {value}.")
+            object.__setattr__(self, name, int(value))
 
     @property
     def compiler(self) -> Compiler:
@@ -116,8 +155,8 @@ class Hardware:
             fields = json.loads(Path(path).read_bytes())
             if fields.pop("format", None) != _FORMAT:
                 raise ValueError("it is not a hardware file")
-            if (version := fields.pop("version", None)) != _VERSION:
-                raise ValueError(f"it has format version {version}, and {_VERSION} is supported")
+            if (version := fields.pop("version", None)) not in range(1, _VERSION + 1):
+                raise ValueError(f"it has format version {version}, and the newest is {_VERSION}")
             return cls.from_json(fields)
         except (
             AutoparError,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from jax.sharding import Mesh
 
+from autopar.cost import torus
 from autopar.cost.hardware import Hardware
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.devices import by_slice, platform_of
@@ -21,12 +23,18 @@ class Machine:
         self._rates = functools.cache(self._rates_of)
 
     def compute_seconds(self, flops: float, touched_bytes: float) -> float:
-        """The roofline: bound by arithmetic or by memory, whichever takes longer."""
-        return max(flops / self.hardware.flops, touched_bytes / self.hardware.memory_bandwidth)
+        """The roofline. `flops` are those that the peak rate would do in the same time."""
+        hardware = self.hardware
+        streaming = touched_bytes / (hardware.memory_bandwidth * hardware.memory_share)
+        return max(flops / hardware.flops, streaming)
 
     def rates(self, sent: Transfer) -> tuple[float, float]:
         """Seconds for each byte sent, and seconds of latency."""
         return self._rates(sent.kind, sent.axes)
+
+    def overlap(self, kind: str) -> float:
+        """The share of such a collective's time that compute beside it can hide."""
+        return self.hardware.scatter_overlap if kind == "reduce-scatter" else self.hardware.overlap
 
     @functools.cached_property
     def bucket_bytes(self) -> int:
@@ -48,8 +56,36 @@ class Machine:
             crossing = (islands - 1) * (near if kind == "all-to-all" else 1) / max(devices - 1, 1)
             passes = 2 if kind == "all-reduce" else 1
             hops = (passes * math.log2(near), passes * math.log2(islands))
-        per_byte = max(1 / hardware.link_bandwidth, crossing / hardware.network_bandwidth)
-        return per_byte, hops[0] * hardware.link_latency + hops[1] * hardware.network_latency
+        links, near_hops = 1.0, hops[0]
+        if hardware.torus_dimensions and (spans := self._spans(axes)):
+            links, near_hops = _on_torus(kind, spans)
+        per_byte = max(
+            1 / (hardware.link_bandwidth * hardware.link_share * links),
+            crossing / (hardware.network_bandwidth * hardware.network_share),
+        )
+        return per_byte, near_hops * hardware.link_latency + hops[1] * hardware.network_latency
+
+    def _spans(self, axes: Axes) -> list[torus.Span]:
+        """Within the first island."""
+        inside = np.argwhere(self._islands == self._islands.flat[0])
+        sizes = tuple(len(np.unique(places)) for places in inside.T)
+        along = tuple(axis in axes for axis in self.mesh)
+        return torus.spans(sizes, along, self.hardware.torus_dimensions, self.hardware.torus_ring)
+
+
+def _on_torus(kind: str, spans: Sequence[torus.Span]) -> tuple[float, float]:
+    """A collective's bandwidth, as a multiple of one whole ring's, and its hops."""
+    if kind == "collective-permute":  # one way, over one link
+        stride = min(span.stride for span in spans)
+        return 1 / (2 * stride), stride
+    hops = sum((span.devices - 1) * span.stride / span.directions for span in spans)
+    if kind == "all-to-all":
+        # A quarter of what the devices of a line hold crosses its middle in each direction.
+        devices = math.prod(span.devices for span in spans)
+        load = max(span.devices * span.stride / (4 * span.directions) for span in spans)
+        return (devices - 1) / devices / (2 * load), hops
+    links = sum(span.directions / span.stride for span in spans)
+    return links / 2, hops * (2 if kind == "all-reduce" else 1)
 
 
 def _islands(hardware: Hardware, mesh: AnyMesh) -> np.ndarray:

@@ -7,6 +7,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
+from autopar.cost.attained import ATTAINED
 from autopar.errors import AutoparError
 
 # JAX takes this share of a GPU's memory, unless one of these variables says otherwise.
@@ -53,7 +54,7 @@ CHIPS = {
     "b200": Chip("NVIDIA B200", "cuda", 2250, 180, 8.0, 900, 50, 8, _SHEET),
     "gb200": Chip("NVIDIA GB200", "cuda", 2500, 197.9, 7.93, 900, 50, 72, _XLA),
     "mi300x": Chip("AMD Instinct MI300X", "rocm", 1307, 192, 5.3, 448, 50, 8, "AMD's data sheet"),
-    # A mesh axis gets one dimension of the torus, both ways round. Four chips share a NIC.
+    # A link is one dimension of the torus, both ways round. Four chips share a NIC.
     "v4": Chip("TPU v4", "tpu", 275, 33.01, 1.2, 90, 6.25, 4096, _CLOUD),
     "v5e": Chip("TPU v5 lite", "tpu", 197, 16.909, 0.81, 90, 6.25, 256, _CLOUD),
     "v5p": Chip("TPU v5", "tpu", 459, 102.78, 2.8, 180, 6.25, 8960, _CLOUD),
@@ -86,7 +87,7 @@ def chip_named(name: str) -> str:
 def preset_fields(name: str) -> dict[str, Any]:
     """The fields of the Hardware with this name."""
     key = chip_named(name)
-    chip = CHIPS[key]
+    chip, attained = CHIPS[key], ATTAINED.get(key.partition("-")[0], {})
     if instance := re.search(r"mig[-_ ](?:\dc\.)?(\d)g\.(\d+)gb", name.lower()):
         key += f"-mig-{instance[1]}g.{instance[2]}gb"
         chip = _instance_of(chip, int(instance[1]), int(instance[2]))
@@ -105,6 +106,7 @@ def preset_fields(name: str) -> dict[str, Any]:
         "network_bandwidth": chip.network_gbs * 1e9,
         "network_latency": network_latency,
         "island_size": chip.island,
+        **attained,
     }
 
 
@@ -129,14 +131,14 @@ def gpu_share() -> float:
 
 def as_markdown() -> str:
     """The manual's table of presets."""
-    head = "`hardware=`", "bf16 TFLOP/s", "Usable GB", "Memory TB/s", "Link GB/s", "Network GB/s"
-    rows: list[tuple[str, ...]] = [(*head, "Island", "Source"), ("---",) * 8]
+    head = "`hardware=`", "bf16 TFLOP/s", "Matmul", "Attention", "Usable GB", "Memory TB/s"
+    rows: list[tuple[str, ...]] = [(*head, "Link GB/s", "Network GB/s", "Island", "Source")]
+    rows.append(("---",) * len(rows[0]))
     for name, chip in CHIPS.items():
-        if chip.platform != "cpu":
-            usable = chip.memory_gb * (1 if chip.platform == "tpu" else GPU_SHARE)
+        if attained := ATTAINED.get(name.partition("-")[0]):
+            shares = (f"{attained[f'{kind}_share']:.0%}" for kind in ("matmul", "attention"))
+            usable = f"{chip.memory_gb * (1 if chip.platform == 'tpu' else GPU_SHARE):.1f}"
             rates = (f"{rate:g}" for rate in (chip.memory_tbs, chip.link_gbs, chip.network_gbs))
-            island = f"{chip.island:,}"
-            rows.append(
-                (f"`{name}`", f"{chip.tflops:,}", f"{usable:.1f}", *rates, island, chip.source)
-            )
+            figures = (f"{chip.tflops:,}", *shares, usable, *rates, f"{chip.island:,}")
+            rows.append((f"`{name}`", *figures, chip.source))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

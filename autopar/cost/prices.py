@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
 from autopar.exchange.reshard import Step
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.mesh import MeshShape
+from autopar.program.ir import Op
 from autopar.spmd.graph import Node, local_bytes
 from autopar.spmd.placement import Placement, split_axes
 from autopar.spmd.site import Site
+
+_FULL = (lax.Precision.HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32)
+# A product too thin for the matrix unit runs on the vector unit, at about this share of the rate.
+_VECTOR_SHARE = 1 / 64
 
 
 def copied_share(step: Step, mesh: MeshShape) -> float:
@@ -46,4 +58,46 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         return machine.compute_seconds(0, 2 * touched / 4)
     operands = zip(node.op.operands, placement.operands, strict=True)
     touched += sum(local_bytes(*pair, mesh) for pair in operands)
-    return machine.compute_seconds(local_flops(node, placement, mesh), touched)
+    if not (flops := local_flops(node, placement, mesh)):
+        return machine.compute_seconds(0, touched)
+    hardware = machine.hardware
+    share = hardware.attention_share if traits.kernel else hardware.matmul_share
+    share *= _speed(node.op, hardware) * _filled(node, placement, flops, machine)
+    return machine.compute_seconds(flops / share, touched) + hardware.matmul_latency
+
+
+def _speed(op: Op, hardware: Hardware) -> float:
+    """Of an op's arithmetic, against bfloat16's. The wider of its two factors decides."""
+    dtype = max((value.dtype for value in op.operands[:2]), key=lambda dtype: dtype.itemsize)
+    is_float = jnp.issubdtype(dtype, jnp.floating)
+    if dtype.itemsize == 1:
+        return hardware.fp8_speed if is_float else hardware.int8_speed
+    if dtype.itemsize == 2 and is_float:
+        return 1.0
+    asked = jax.tree.leaves(op.params.get("precision"))
+    is_full = dtype.itemsize > 4 or not is_float or any(precision in _FULL for precision in asked)
+    return hardware.highest_speed if is_full else hardware.float32_speed
+
+
+def _filled(node: Node, placement: Placement, flops: float, machine: Machine) -> float:
+    """The share of the matrix units' work that is on data and not on padding."""
+    op, hardware = node.op, machine.hardware
+
+    def of_tiles(side: int) -> float:
+        return side / (side + -side % hardware.matmul_tile) if side else 1.0
+
+    if node.traits.kernel:  # each of attention's products has one side as short as a head is wide
+        return of_tiles(op.operands[0].shape[-1])
+    values, layouts = (
+        (*op.operands[:2], op.results[0]),
+        (*placement.operands[:2], placement.results[0]),
+    )
+    sizes = [
+        max(value.size // machine.mesh.ways(layout.split_axes), 1)
+        for value, layout in zip(values, layouts, strict=True)
+    ]
+    # Each element of an array is used as often as the side that the array lacks is long.
+    tiles = math.prod(of_tiles(round(flops / 2 / size)) for size in sizes)
+    # The last wave is half empty on average. With less work than that, kernels cut it finer.
+    waves = max(sizes[-1] / (sizes[-1] + hardware.matmul_wave / 2), 0.5)
+    return max(tiles * waves, _VECTOR_SHARE)

@@ -72,7 +72,7 @@ class Plan:
 
     @property
     def step_seconds(self) -> float:
-        """Compute plus communication, with nothing overlapped."""
+        """The best forecast of the real step, in which some collectives run beside compute."""
         return self._totals.seconds
 
     @property

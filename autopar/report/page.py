@@ -68,7 +68,7 @@ class _Report:
             format_seconds(figures[f"{part}_seconds"])
             for part in ("step", "overlapped", "compute", "communication")
         )
-        time = f"compute {compute} + communication {communication}; {overlapped} with full overlap"
+        time = f"compute {compute}, communication {communication}; {overlapped} with full overlap"
         cards = [
             ("Step time", step, time),
             ("MFU", f"{figures['mfu']:.0%}", f"Kernels: {kernels}" if kernels else ""),

@@ -65,7 +65,7 @@ def _figures(view: PlanView) -> list[str]:
         for part in ("step", "overlapped", "compute", "communication")
     )
     time = (
-        f"{step} with no overlap (compute {compute}, communication {communication}), "
+        f"{step} (compute {compute}, communication {communication}), "
         f"{overlapped} with full overlap; MFU {figures['mfu']:.0%}"
     )
     sent = _breakdown(format_bytes(figures["wire_bytes"]), figures["bytes_by_axis"])

@@ -17,6 +17,7 @@ from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
 from autopar.search.candidates import Candidates, Options
 from autopar.search.folding import fold
+from autopar.search.hiding import exposed_shares
 from autopar.search.roles import Roles
 from autopar.solver.problem import Costs
 from autopar.spmd.graph import Graph, Node
@@ -46,6 +47,7 @@ class Link(NamedTuple):
     alone: tuple[Terminal, ...]
     nbytes: int
     trips: float
+    exposed: float  # the share of its reshards' cost that counts
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,8 @@ class Search:
 
     def _count_links(self) -> Counter[Link]:
         links: Counter[Link] = Counter()
+        objective = self.candidates.objective
+        exposed = exposed_shares(self.graph, objective.machine) if objective.hides else {}
         for value, (maker, position) in self.graph.made_by.items():
             source = Terminal(self._member[maker.index], len(maker.op.operands) + position)
             sharing: set[Terminal] = set()
@@ -139,8 +143,8 @@ class Search:
                 own = user.stays_split and maker.role != "op"
                 (alone if own else sharing).add(Terminal(self._member[user.index], at))
             trips = self.graph.trips_of[value]
-            link = Link(source, tuple(sorted(sharing)), tuple(sorted(alone)), value.nbytes, trips)
-            links[link] += 1
+            users = tuple(sorted(sharing)), tuple(sorted(alone))
+            links[Link(source, *users, value.nbytes, trips, exposed.get(value, 1.0))] += 1
         return links
 
     def _axis_groups(self) -> list[Axes]:
@@ -209,9 +213,10 @@ class Search:
                     pairs += [(earlier, relay), *((relay, user) for user in users)]
             else:
                 pairs += [(source, user) for user in sharing]
+            weight = count * link.exposed
             for (i, sources), (j, targets) in pairs:
                 table = self.candidates.objective.of_reshards(
                     sources, targets, link.nbytes, link.trips
                 )
-                problem.add_table(i, j, table * count if count > 1 else table)
+                problem.add_table(i, j, table * weight if weight != 1 else table)
         return problem

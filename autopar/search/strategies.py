@@ -15,6 +15,9 @@ from autopar.search.search import Search
 from autopar.search.solution import Solution
 from autopar.spmd.graph import Graph, pin_of
 
+# Of the step: overlap is less sure than bytes, so a smaller gain is not worth sending more.
+_CLEAR_GAIN = 0.03
+
 
 def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
     """The fewest bytes. An axis stays on the dimensions that it reaches from the pins, unless it
@@ -35,18 +38,36 @@ def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress
 
 def auto(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
     """The least time. The search is not always exact, so propagation competes too."""
-    candidates = Candidates(graph, Time(machine))
+    progress("finding the quickest plan")
+    candidates, quickest = _quickest(graph, machine)
 
     def searching(graph: Graph) -> Search:
         return Search(graph, any_roles(graph), candidates)
 
-    progress("finding the quickest plan")
-    solutions = [within(budget, Solution.best_of(searching(graph)), searching, progress)]
+    solutions = [within(budget, quickest, searching, progress)]
     if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
         # On the program that the search chose: trying the others again would take as long.
         chosen = solutions[0].schedule.graph.without_holds
         solutions.append(propagate(chosen, machine, budget._replace(recompute=False), progress))
     return best(solutions, budget.limit, candidates.objective)
+
+
+def _quickest(graph: Graph, machine: Machine) -> tuple[Candidates, Solution]:
+    """Counts every reshard in full, unless counting on overlap gives a clearly quicker schedule.
+
+    A sum over reshards cannot tell whether the links have room behind compute. A simulation can.
+    """
+
+    def solved(hides: bool) -> tuple[Candidates, Solution]:
+        candidates = Candidates(graph, Time(machine, hides))
+        return candidates, Solution.best_of(Search(graph, any_roles(graph), candidates))
+
+    plain = solved(hides=False)
+    goal = (1 - _CLEAR_GAIN) * plain[1].totals.seconds
+    if not machine.hardware.overlap or plain[1].totals.compute_seconds >= goal:
+        return plain
+    hiding = solved(hides=True)
+    return hiding if hiding[1].totals.seconds < goal else plain
 
 
 STRATEGIES = {"auto": auto, "propagate": propagate}

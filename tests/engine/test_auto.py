@@ -51,7 +51,9 @@ def shared_product(x, w):
 )
 def test_equals_brute_force_on_small_graphs(fn, shapes, sizes, in_specs, out_specs):
     mesh = AbstractMesh(sizes, tuple("abc"[: len(sizes)]))
-    step = ap.parallelize(fn, mesh, in_specs=in_specs, out_specs=out_specs, hardware="h100")
+    # Without overlap a step's time is a sum, of which the search finds the least.
+    serial = dataclasses.replace(ap.Hardware.preset("h100"), overlap=0, scatter_overlap=0)
+    step = ap.parallelize(fn, mesh, in_specs=in_specs, out_specs=out_specs, hardware=serial)
     plan = step.plan(*(array(*shape) for shape in shapes))
     schedule = plan._schedule
     graph = schedule.graph
@@ -192,8 +194,8 @@ def test_an_axis_that_crosses_hosts_is_dearer():
         return step.plan(array(2**28)).step_seconds
 
     assert seconds("inner", h100) == seconds("outer", one_host)
-    assert seconds("inner", h100) == pytest.approx(2**30 * 7 / 8 / 450e9, rel=0.01)
-    assert seconds("outer", h100) == pytest.approx(2**30 * 7 / 8 / 50e9, rel=0.01)
+    assert seconds("inner", h100) == pytest.approx(2**30 * 7 / 8 / (0.8 * 450e9), rel=0.01)
+    assert seconds("outer", h100) == pytest.approx(2**30 * 7 / 8 / (0.9 * 50e9), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_the_screen_has_the_forecasts():
     plan = mlp_plan(hardware="v5e")
     text = plan.explain()
     assert "8 x v5e (data=2,model=4)" in text and "forecasts" in text
-    assert f"{format_seconds(plan.step_seconds)} with no overlap" in text
+    assert f"{format_seconds(plan.step_seconds)} (compute " in text
     assert f"{format_seconds(plan.overlapped_seconds)} with full overlap" in text
     assert f"{format_bytes(plan.peak_bytes)} of 15.7 GiB" in text
     assert f"Sent     {format_bytes(plan.wire_bytes)}: model" in text

@@ -1,0 +1,67 @@
+"""What each generation of chip attains of its data sheet, as fields of its Hardware.
+
+A figure marked "chosen" was set by looking at the published runs that `python -m benchmarks
+forecasts` replays. A generation that has no such run takes the figures of the nearest that does.
+"""
+
+from __future__ import annotations
+
+_GPU_TILE = 128 * 256  # the results that one core of a GPU works on in a large matmul
+
+_GPU: dict[str, float] = {
+    "memory_share": 0.8,  # chosen
+    "link_share": 0.8,  # NCCL gathers at 350 to 360 of an H100's 450 GB/s (NVIDIA/nccl#1281)
+    "network_share": 0.9,  # 46 to 48 of a card's 50 GB/s (NVIDIA/nccl-tests#290)
+    "overlap": 0.75,  # an estimate: NCCL's kernels hold up to 32 of an H100's 132 cores
+    "scatter_overlap": 0.75,
+    "matmul_tile": 64,  # the rows of Hopper's matmul instruction
+    "matmul_latency": 5e-6,  # an order of magnitude
+    "float32_speed": 1 / 2,  # TF32. Speeds are ratios of the data sheet's rates.
+    "int8_speed": 2,
+}
+_AMPERE: dict[str, float] = _GPU | {
+    "matmul_share": 0.8,  # an estimate, which the published runs bear out
+    "attention_share": 0.5,  # chosen
+    "matmul_wave": 108 * _GPU_TILE,
+    "highest_speed": 19.5 / 312,
+}
+_HOPPER: dict[str, float] = _GPU | {
+    "matmul_share": 0.62,  # chosen: a whole step at full power runs below the sheet's clock
+    "attention_share": 0.35,  # chosen
+    "matmul_wave": 132 * _GPU_TILE,
+    "highest_speed": 67 / 990,
+    "fp8_speed": 2,
+}
+_BLACKWELL: dict[str, float] = _HOPPER | {
+    "matmul_wave": 148 * _GPU_TILE,
+    "highest_speed": 75 / 2250,
+}
+
+# Links count in full: the presets' rates are below the sheets' already. Float32 is one bfloat16
+# pass by default, and six at the highest precision.
+_TPU: dict[str, float] = {
+    "attention_share": 0.5,  # chosen
+    "memory_share": 0.9,  # chosen
+    "network_share": 0.9,  # as on GPUs
+    "overlap": 0.9,  # an estimate: the core starts each transfer, and shares the memory with it
+    "scatter_overlap": 0.9,
+    "matmul_tile": 128,  # the side of the matrix unit
+    "matmul_latency": 1e-6,  # an order of magnitude
+    "highest_speed": 1 / 6,
+}
+_CUBES: dict[str, float] = _TPU | {"torus_dimensions": 3, "torus_ring": 4}
+_FLAT: dict[str, float] = _TPU | {"torus_dimensions": 2, "torus_ring": 16}
+
+ATTAINED: dict[str, dict[str, float]] = {
+    "a100": _AMPERE,
+    "l40s": _HOPPER | {"matmul_wave": 142 * _GPU_TILE, "highest_speed": 91.6 / 362},
+    **dict.fromkeys(("h100", "h800", "h200", "gh200"), _HOPPER),
+    **dict.fromkeys(("b200", "gb200"), _BLACKWELL),
+    "mi300x": _HOPPER | {"matmul_wave": 304 * _GPU_TILE, "highest_speed": 163 / 1307},
+    # Each of these shares is chosen. A v5e's compiler makes no reduce-scatter asynchronous.
+    "v4": _CUBES | {"matmul_share": 0.8},
+    "v5e": _FLAT | {"matmul_share": 0.88, "int8_speed": 2, "scatter_overlap": 0},
+    "v5p": _CUBES | {"matmul_share": 0.95, "int8_speed": 2},
+    "v6e": _FLAT | {"matmul_share": 0.72, "int8_speed": 2, "matmul_tile": 256},
+    "tpu7x": _CUBES | {"matmul_share": 0.72, "fp8_speed": 2, "matmul_tile": 256},
+}

@@ -1,0 +1,155 @@
+"""How long a block takes when its collectives run beside its compute, as XLA schedules them.
+
+There is one stream of compute and one of collectives. Matmuls, attention and loops run in the order
+of the schedule. A collective is waited for only when one of those needs it, and so is any light op
+that follows from it. It then takes the time for which the links have been idle since it could
+start, so of two collectives the one that is needed first goes first.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from autopar.schedule.ir import Barrier, Buffer, Instruction, Run, is_heavy, regions_of
+
+# A collective starts at most so many matmuls before its place in the schedule, since its result
+# takes memory from then on. That is about one layer of a transformer.
+_LOOKAHEAD = 8
+
+
+class Task(NamedTuple):
+    instruction: Instruction
+    compute_seconds: float
+    link_seconds: float  # a Run holds the links for so long after it has computed
+    overlap: float = 0.0  # the share of that time in which other work goes on
+
+    @property
+    def is_collective(self) -> bool:
+        return self.link_seconds > 0 and not isinstance(self.instruction, Run)
+
+    @property
+    def keeps_its_place(self) -> bool:
+        if not isinstance(self.instruction, Run):
+            return False
+        return bool(self.link_seconds or is_heavy(self.instruction) or regions_of(self.instruction))
+
+
+def simulate(tasks: Sequence[Task], trips: float, carried: Mapping[Buffer, Buffer]) -> float:
+    """Seconds for some trips through a block. In all but one, a collective that can move to the
+    trip before or after is waited for only if the links are full.
+
+    `carried` has the inputs that the trip before makes, each with the output that it was.
+    """
+    if not any(task.overlap for task in tasks):
+        return trips * sum(task.compute_seconds + task.link_seconds for task in tasks)
+    alone = _Timeline(tasks).run()
+    if trips <= 1 or not (moved := _movable(tasks, carried)):
+        return trips * alone
+    busy = sum(task.link_seconds for task in tasks)
+    steady = max(_Timeline(tasks, moved).run(), busy)
+    return alone + (trips - 1) * min(steady, alone)
+
+
+def _movable(tasks: Sequence[Task], carried: Mapping[Buffer, Buffer]) -> set[int]:
+    """The collectives that need nothing of this trip's work, or that no work needs."""
+    late = set(carried)  # known only once this trip is under way
+    for task in tasks:
+        if task.keeps_its_place or not late.isdisjoint(task.instruction.inputs):
+            late.update(task.instruction.outputs)
+
+    def feeding(needed: set[Buffer], collectives: bool) -> set[Buffer]:
+        for task in reversed(tasks):
+            needs = task.keeps_its_place or (collectives and task.is_collective)
+            if needs or not needed.isdisjoint(task.instruction.outputs):
+                needed.update(task.instruction.inputs)
+        return needed
+
+    read = feeding(set(), collectives=True)  # any other carry is an accumulator
+    urgent = feeding({new for old, new in carried.items() if old in read}, collectives=False)
+    return {
+        at
+        for at, task in enumerate(tasks)
+        if task.is_collective
+        and (
+            late.isdisjoint(task.instruction.inputs) or urgent.isdisjoint(task.instruction.outputs)
+        )
+    }
+
+
+class _Links:
+    """The spells in which nothing is sent."""
+
+    def __init__(self) -> None:
+        self._idle = [(0.0, math.inf)]
+
+    def send(self, earliest: float, seconds: float) -> float:
+        """Takes the first idle `seconds` from `earliest` on, and says when they end."""
+        at = bisect.bisect_right(self._idle, earliest, key=lambda spell: spell[1])
+        while True:
+            opens, closes = self._idle[at]
+            start = max(opens, earliest)
+            end = min(start + seconds, closes)
+            left = [(a, b) for a, b in ((opens, start), (end, closes)) if a < b]
+            self._idle[at : at + 1] = left
+            if start + seconds <= closes:
+                return end
+            at, seconds = at + len(left), seconds - (end - start)
+
+
+class _Timeline:
+    def __init__(self, tasks: Sequence[Task], moved: Collection[int] = ()) -> None:
+        self._tasks, self._moved = tasks, moved
+        self._now, self._links = 0.0, _Links()
+        self._ready: dict[Buffer, float] = {}
+        self._put_off: dict[int, float] = {}  # tasks, and the earliest that each may start
+        self._awaited: dict[Buffer, int] = {}  # their results
+
+    def run(self) -> float:
+        starts = [0.0] * _LOOKAHEAD
+        for at, task in enumerate(self._tasks):
+            inputs = task.instruction.inputs
+            if task.keeps_its_place:
+                self._catch_up(inputs)
+                starts.append(self._now)
+                self._do(at, 0.0)
+            elif task.is_collective or not self._awaited.keys().isdisjoint(inputs):
+                self._put_off[at] = starts[-_LOOKAHEAD]
+                self._awaited.update(dict.fromkeys(task.instruction.outputs, at))
+            else:
+                self._do(at, 0.0)
+        for at, earliest in self._put_off.items():
+            self._do(at, earliest)
+        return max(self._now, max(self._ready.values(), default=0.0))
+
+    def _catch_up(self, buffers: Sequence[Buffer]) -> None:
+        """Does all that was put off and that these buffers follow from."""
+        due: dict[int, float] = {}
+        unseen = list(buffers)
+        while unseen:
+            at = self._awaited.get(unseen.pop())
+            if at is not None and at in self._put_off:
+                due[at] = self._put_off.pop(at)
+                unseen += self._tasks[at].instruction.inputs
+        for at in sorted(due):
+            self._do(at, due[at])
+
+    def _do(self, at: int, earliest: float) -> None:
+        instruction, compute, sending, overlap = task = self._tasks[at]
+        ready = max([earliest, *(self._ready.get(buffer, 0.0) for buffer in instruction.inputs)])
+        if task.is_collective:
+            self._now += compute + (1 - overlap) * sending
+            done = ready if at in self._moved else self._links.send(ready + compute, sending)
+        else:
+            self._now = max(self._now, ready) + compute
+            if sending:
+                self._now = self._links.send(self._now, sending)
+            # A cast or a slice moves forward with the collective that it feeds.
+            arrays = sum(buffer.value.ndim > 0 for buffer in instruction.inputs)
+            floats = isinstance(instruction, Barrier) or (arrays < 2 and not task.keeps_its_place)
+            done = ready + compute if floats else self._now
+        for buffer in instruction.outputs:
+            self._ready[buffer] = done
+            self._awaited.pop(buffer, None)
