@@ -38,6 +38,7 @@ from autopar.ops.attention.choice import (
 from autopar.ops.attention.mask import NO_KEY, mask_of
 from autopar.ops.primitive import bind, widened
 from autopar.program.ir import Op
+from autopar.spmd.examples import example
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature
 from autopar.spmd.site import Site
@@ -237,9 +238,9 @@ def _scratch(site: Site, platform: str) -> int:
     return held
 
 
-def _rule(notation: str, call: Callable[..., Any]) -> Rule:
+def _rule(shapes: str, call: Callable[..., Any]) -> Rule:
     return builtin(
-        notation,
+        example(shapes, causal=False),
         _derive,
         local=_local,
         exchange=_exchange,
@@ -263,15 +264,14 @@ def _dense(q: Array, k: Array, v: Array, segment_ids: Array | None = None, **opt
     return ops.flash_attention(q, k, v, segment_ids=segment_ids, **options)
 
 
-_Q, _KV = "b (ring query) (kv group) _", "b ring kv _"
-_FORWARD = f"{_Q}, {_KV}, {_KV}, b _ -> {_Q}, lse  [ring: exchange]"
-_BACKWARD = (
-    f"as forward, out, lse, dout -> {_Q}, {_KV}, {_KV}  [ring: exchange, group and query: sum]"
-)
+_QKV = "2 8 4 16, 2 8 2 16, 2 8 2 16"
+_OUT_AND_LSE = "2 8 4 16, 2 8 4"
+_SEGMENTS, _BOUNDS = f"{_QKV}, 2 8", f"{_QKV}, 2 3, 2 3"
+_FORWARD, _BACKWARD = f" -> {_OUT_AND_LSE}", f", {_OUT_AND_LSE}, 2 8 4 16 -> {_QKV}"
 
 RULES = {
-    "flash_attention": _rule(_FORWARD, _dense),
-    "flash_attn_unpadded": _rule(_FORWARD, ops.flash_attn_unpadded),
-    "flash_attention_grad": _rule(_BACKWARD, _gradient_of(ops.flash_attention)),
-    "flash_attn_unpadded_grad": _rule(_BACKWARD, _gradient_of(ops.flash_attn_unpadded)),
+    "flash_attention": _rule(_SEGMENTS + _FORWARD, _dense),
+    "flash_attn_unpadded": _rule(_BOUNDS + _FORWARD, ops.flash_attn_unpadded),
+    "flash_attention_grad": _rule(_SEGMENTS + _BACKWARD, _gradient_of(ops.flash_attention)),
+    "flash_attn_unpadded_grad": _rule(_BOUNDS + _BACKWARD, _gradient_of(ops.flash_attn_unpadded)),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,27 +11,12 @@ import numpy as np
 from autopar.exchange.routing import Copy
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op, Origin, Value
-from autopar.spmd.rewriter import Rewriter
-
-
-class Boxes(NamedTuple):
-    """An op as copies from its operands to its results.
-
-    If it `fills`, a last, 0-D operand fills what no copy writes. Else zeros do.
-    """
-
-    copies: tuple[Copy, ...]
-    fills: bool = False
-    mirrored: tuple[int, ...] = ()  # dimensions in which the operands are read backwards
-
+from autopar.spmd.geometry import Boxes
+from autopar.spmd.rewriter import SPLICE, Rewriter
 
 Part = tuple[Value, Copy]  # a copy, with the array that it reads
-
-
-def boxes_of(op: Op) -> Boxes | None:
-    """None for other ops, and for those with strides or interior padding."""
-    describe = _DESCRIPTIONS.get(op.name)
-    return describe(op) if describe and op.results and op.results[0].ndim else None
+# An op with more arrays is left as it is: reading all of it for each of them would be quadratic.
+_MOST_ARRAYS = 64
 
 
 def moved_dims(op: Op, boxes: Boxes) -> list[int]:
@@ -55,9 +40,9 @@ class Splice(NamedTuple):
     @staticmethod
     def of(op: Op | None, rewriter: Rewriter) -> Splice | None:
         """None unless `op` copies boxes forwards, and may be restated."""
-        if op is None or op.name not in _DESCRIPTIONS or not rewriter.may_restate(op):
+        if op is None or len(op.operands) + len(op.results) > _MOST_ARRAYS:
             return None
-        if (boxes := boxes_of(op)) is None or boxes.mirrored:
+        if (boxes := rewriter.boxes(op)) is None or boxes.mirrored or not rewriter.may_restate(op):
             return None
         parts = [(op.operands[copy.source], copy) for copy in boxes.copies if all(copy.size)]
         if not parts or not all(result.size for result in op.results):
@@ -71,7 +56,7 @@ class Splice(NamedTuple):
         covered = sum(math.prod(copy.size) for copy in copies) == sum(y.size for y in results)
         rest = [] if self.fill is None or covered else [self.fill]
         params = {"boxes": Boxes(copies, fills=bool(rest))}
-        return Op("splice", [*sources, *rest], results, params, origin)
+        return Op(SPLICE, [*sources, *rest], results, params, origin)
 
 
 def all_of(shape: Shape, source: int = 0, target: int = 0) -> Copy:
@@ -87,14 +72,16 @@ def as_shape(sizes: Iterable[int]) -> Shape:
     return tuple(map(int, sizes))
 
 
-def _slice(op: Op) -> Boxes | None:
-    if any(stride != 1 for stride in op.params["strides"] or ()):
+def slice_boxes(op: Op) -> Boxes | None:
+    if not op.results[0].ndim or any(stride != 1 for stride in op.params["strides"] or ()):
         return None
     start = as_shape(op.params["start_indices"])
     return Boxes((all_of(op.results[0].shape)._replace(source_start=start),))
 
 
-def _pad(op: Op) -> Boxes | None:
+def pad_boxes(op: Op) -> Boxes | None:
+    if not op.results[0].ndim:
+        return None
     low, high, interior = np.array(op.params["padding_config"]).T
     if interior.any():
         return None
@@ -109,27 +96,18 @@ def _side_by_side(parts: Sequence[Value], axis: int) -> list[Shape]:
     return [with_entry((0,) * parts[0].ndim, axis, offset) for offset in offsets]
 
 
-def _concatenate(op: Op) -> Boxes:
+def concatenate_boxes(op: Op) -> Boxes:
     starts = _side_by_side(op.operands, op.params["dimension"])
     copies = (all_of(x.shape, source=i) for i, x in enumerate(op.operands))
     return Boxes(tuple(copy._replace(target_start=starts[copy.source]) for copy in copies))
 
 
-def _split(op: Op) -> Boxes:
+def split_boxes(op: Op) -> Boxes:
     starts = _side_by_side(op.results, op.params["axis"])
     copies = (all_of(y.shape, target=i) for i, y in enumerate(op.results))
     return Boxes(tuple(copy._replace(source_start=starts[copy.target]) for copy in copies))
 
 
-def _rev(op: Op) -> Boxes:
-    return Boxes((all_of(op.results[0].shape),), mirrored=tuple(op.params["dimensions"]))
-
-
-_DESCRIPTIONS: dict[str, Callable[[Op], Boxes | None]] = {
-    "slice": _slice,
-    "pad": _pad,
-    "concatenate": _concatenate,
-    "split": _split,
-    "rev": _rev,
-    "splice": lambda op: op.params["boxes"],
-}
+def rev_boxes(op: Op) -> Boxes | None:
+    shape = op.results[0].shape
+    return Boxes((all_of(shape),), mirrored=tuple(op.params["dimensions"])) if shape else None

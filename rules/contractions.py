@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
+from jax import lax
+
 from autopar.program.ir import Op, Value
+from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import SUM, Label, Signature, signature
@@ -46,9 +49,9 @@ def absorb_transpose(op: Op, rewriter: Rewriter) -> list[Value] | None:
     """JAX makes a weight's gradient as `(dy' x)'`. As `x' dy` it needs no copy to turn it."""
     (product,) = op.operands
     dot = product.producer
-    if dot is None or dot.name != "dot_general" or rewriter.uses[product] != 1:
+    if dot is None or rewriter.meaning(dot).derive is not _dot:
         return None
-    if not rewriter.may_restate(dot):
+    if rewriter.uses[product] != 1 or not rewriter.may_restate(dot):
         return None
     contracted, batch = dot.params["dimension_numbers"]
     leading, rows_end = len(batch[0]), dot.operands[0].ndim - len(contracted[0])
@@ -84,9 +87,14 @@ def _ragged_dot(op: Op) -> Signature:
     )
 
 
+_BATCHED = (((2,), (1,)), ((0,), (0,)))
+_BY_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+
 RULES = {
     "dot_general": builtin(
-        "b m k, b k n -> b m n  [k: sum, linear in 0; in 1]", _dot, padding=Padding()
+        example("2 4 6, 2 6 8 -> 2 4 8", dimension_numbers=_BATCHED), _dot, padding=Padding()
     ),
-    "ragged_dot_general": builtin("_ k, _ k n, _ -> _ n  [k: sum, linear in 0; in 1]", _ragged_dot),
+    "ragged_dot_general": builtin(
+        example("4 6, 2 6 8, 2 -> 4 8", ragged_dot_dimension_numbers=_BY_ROWS), _ragged_dot
+    ),
 }

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from autopar.program import memory
 from autopar.program.ir import Op
+from autopar.spmd.examples import example
 from autopar.spmd.rule import Port, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
@@ -103,17 +104,33 @@ def _barrier_ports(op: Op) -> list[Port]:
     return [Port(((op, i),), (result,), stays_split=True) for i, result in enumerate(op.results)]
 
 
-_THROUGH = "..., ... -> ..., ...  [each value keeps one layout; partial sums pass]"
-_CALL = "..., ... -> ..., ...  [each value keeps one layout]"
+_SAME = example("8 -> 8")
+_CALL = example("8 4 -> 4", regions=["8 4 -> 4"])
 
 RULES = {
     "scan": builtin(
-        _THROUGH, None, ports=_scan_ports, local=_scan_local, trips=lambda op: op.params["length"]
+        example("8, 2 4 -> 8, 2 4", regions=["8, 4 -> 8, 4"], consts=0, carry=1),
+        None,
+        ports=_scan_ports,
+        local=_scan_local,
+        trips=lambda op: op.params["length"],
     ),
-    "while": builtin(_THROUGH, None, ports=_while_ports, local=_while_local, trips=lambda op: None),
-    "cond": builtin(_THROUGH, None, ports=_cond_ports, local=_cond_local, alternatives=True),
+    "while": builtin(
+        example("4, 8 -> 8", regions=["4, 8 -> ()", "4, 8 -> 8"], consts=1),
+        None,
+        ports=_while_ports,
+        local=_while_local,
+        trips=lambda op: None,
+    ),
+    "cond": builtin(
+        example("(), 8 -> 8", regions=["8 -> 8"] * 2),
+        None,
+        ports=_cond_ports,
+        local=_cond_local,
+        alternatives=True,
+    ),
     "optimization_barrier": builtin(
-        _THROUGH,
+        example("4, 8 -> 4, 8"),
         None,
         ports=_barrier_ports,
         local=lambda site, *operands: lax.optimization_barrier(operands),
@@ -123,14 +140,14 @@ RULES = {
     "xla_metadata_call": builtin(_CALL, None, ports=_call_ports, local=_call_local),
     "jit": builtin(_CALL, None, ports=_call_ports, local=_jit_local),
     "device_put": builtin(
-        "... -> ...",
+        _SAME,
         _same_layout,
         local=lambda site, x: jax.device_put(x, memory.space(site.op.results[0].on_host)),
     ),
-    "layout_constraint": builtin("... -> ...", _same_layout),
-    "platform_index": builtin("-> ", whole_signature),
+    "layout_constraint": builtin(_SAME, _same_layout),
+    "platform_index": builtin(example("-> ()"), whole_signature),
     "sharding_constraint": builtin(
-        "... -> ...  [pinned]",
+        _SAME,
         _same_layout,
         local=lambda site, x: x,
         aliases=True,

@@ -17,6 +17,8 @@ from autopar.ops import cumulative
 from autopar.ops.primitive import as_axis
 from autopar.program.ir import Op, Value
 from autopar.rules.ordering import along, derivative_call, pick_rule
+from autopar.rules.rewrites.fusion import reversed_dims
+from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, signature
@@ -83,10 +85,8 @@ def _scan_local(site: Site, x: Array, combine: Combine) -> State:
 def _scan_backwards(op: Op, rewriter: Rewriter) -> list[Value] | None:
     """Scanning a reversed array is scanning backwards. The reversal moves on, and may cancel."""
     flip, primitive = op.operands[0].producer, op.primitive
-    if not (flip and primitive and flip.name == "rev" and "reverse" in op.params):
-        return None
-    dims = flip.params["dimensions"]
-    if op.params["axis"] not in dims or not rewriter.may_restate(flip):
+    dims = reversed_dims(flip, rewriter)
+    if not (flip and primitive and "reverse" in op.params and op.params["axis"] in dims):
         return None
     params = op.params | {"reverse": not op.params["reverse"]}
     return rewriter.call(
@@ -100,10 +100,10 @@ def _counting_back(scan: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _scan_rule(
-    notation: str, combine: Combine, call: Callable[..., Any], *, linear: bool = False
+    combine: Combine, call: Callable[..., Any], *, linear: bool = False, results: str = "4 8"
 ) -> Rule:
     return builtin(
-        f"{notation}  [n: exchange{', linear' if linear else ''}]",
+        example(f"4 8 -> {results}", axis=1),
         lambda op: _derive(op, linear=linear),
         local=lambda site, x: _scan_local(site, x, combine),
         exchange=_scan_exchange,
@@ -149,7 +149,7 @@ def _gradient_exchange(site: Site) -> list[Transfer]:
 
 def _gradient_rule(primitive: Any) -> Rule:
     return builtin(
-        "a n, a n -> a n  [n: exchange, linear in 0]",
+        example("4 8, 4 8 -> 4 8", axis=1),
         lambda op: _derive(op, linear=True),
         local=_gradient_local,
         exchange=_gradient_exchange,
@@ -158,15 +158,11 @@ def _gradient_rule(primitive: Any) -> Rule:
 
 
 RULES = {
-    "cumsum": _scan_rule(
-        "a n -> a n", _plain(operator.add), _counting_back(lax.cumsum), linear=True
-    ),
-    "cumprod": _scan_rule("a n -> a n", _plain(operator.mul), _counting_back(lax.cumprod)),
-    "cumlogsumexp": _scan_rule(
-        "a n -> a n", _plain(jnp.logaddexp), _counting_back(lax.cumlogsumexp)
-    ),
-    "cummax": _scan_rule("a n -> a n, a n", _extreme(operator.ge), ops.cummax),
-    "cummin": _scan_rule("a n -> a n, a n", _extreme(operator.le), ops.cummin),
+    "cumsum": _scan_rule(_plain(operator.add), _counting_back(lax.cumsum), linear=True),
+    "cumprod": _scan_rule(_plain(operator.mul), _counting_back(lax.cumprod)),
+    "cumlogsumexp": _scan_rule(_plain(jnp.logaddexp), _counting_back(lax.cumlogsumexp)),
+    "cummax": _scan_rule(_extreme(operator.ge), ops.cummax, results="4 8, 4 8"),
+    "cummin": _scan_rule(_extreme(operator.le), ops.cummin, results="4 8, 4 8"),
     "cummax_grad": _gradient_rule(cumulative.cummax_grad_p),
     "cummin_grad": _gradient_rule(cumulative.cummin_grad_p),
     "cummax_jvp": pick_rule(derivative_call(cumulative.cummax_jvp_p)),

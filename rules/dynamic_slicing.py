@@ -12,6 +12,7 @@ from autopar.exchange import device
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op, Value
 from autopar.rules.rewrites.fusion import overwrite
+from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import builtin
 from autopar.spmd.signature import PICK, Label, Signature, can_be_summed, signature
@@ -120,7 +121,7 @@ def _static_update(op: Op, rewriter: Rewriter) -> list[Value] | None:
 
 RULES = {
     "dynamic_slice": builtin(
-        "a s, , -> a _  [s: sum, linear]",
+        example("8 4, (), () -> 2 4"),
         _slice,
         local=_slice_local,
         rewrite=_static_slice,
@@ -128,7 +129,7 @@ RULES = {
         fuses=True,
     ),
     "dynamic_update_slice": builtin(
-        "a s, a _, , -> a s  [linear in 0 + 1]",
+        example("8 4, 2 4, (), () -> 8 4"),
         _update,
         local=_update_local,
         rewrite=_static_update,

@@ -8,7 +8,8 @@ from jax import Array, lax
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer, transfer
 from autopar.layouts.mesh import Axes
-from autopar.spmd.rule import builtin
+from autopar.spmd.examples import example
+from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import whole_signature
 from autopar.spmd.site import Site
 
@@ -34,12 +35,23 @@ def _share_results(site: Site) -> list[Transfer]:
     return [transfer("all-reduce", axes, y.nbytes, site.mesh) for y in site.op.results if axes]
 
 
-_ONCE = builtin(
-    "_ -> _  [on one device]", whole_signature, local=_once, exchange=_share_results, stateful=True
-)
-_EVERYWHERE = builtin("_ -> _", whole_signature)
+def _on_one_device(shapes: str) -> Rule:
+    return builtin(
+        example(shapes), whole_signature, local=_once, exchange=_share_results, stateful=True
+    )
+
+
+def _everywhere(shapes: str) -> Rule:
+    return builtin(example(shapes), whole_signature)
+
 
 RULES = {
-    **dict.fromkeys(("debug_print", "debug_callback", "io_callback", "rng_uniform"), _ONCE),
-    **dict.fromkeys(("pure_callback", "create_token", "after_all", "dce_sink"), _EVERYWHERE),
+    "debug_print": _on_one_device("8 ->"),
+    "debug_callback": _on_one_device("8 ->"),
+    "io_callback": _on_one_device("8 -> 8"),
+    "rng_uniform": _on_one_device("(), () -> 8"),
+    "pure_callback": _everywhere("8 -> 8"),
+    "create_token": _everywhere("-> ()"),
+    "after_all": _everywhere("(), () -> ()"),
+    "dce_sink": _everywhere("8 ->"),
 }

@@ -12,6 +12,7 @@ from jax import Array
 
 from autopar.program.ir import Op, Value
 from autopar.rules.rewrites.fusion import join_disjoint
+from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Label, Signature, signature
 
@@ -28,9 +29,10 @@ def elementwise_signature(op: Op, linear: Groups = ()) -> Signature:
 
 
 def elementwise(
-    notation: str = "... -> ...",
+    operands: int = 1,
     linear: Callable[[Op], Groups] = lambda op: (),
     on_integers: Callable[..., Any] | None = None,
+    results: int = 1,
     **traits: Any,
 ) -> Rule:
     def evaluate(*operands: np.ndarray) -> Any:
@@ -38,7 +40,7 @@ def elementwise(
         return on_integers(*operands) if on_integers and exact else None
 
     return builtin(
-        notation,
+        example(" -> ".join(", ".join("8" * count) for count in (operands, results))),
         lambda op: elementwise_signature(op, linear(op)),
         padding=Padding(),
         pointwise=True,
@@ -78,16 +80,20 @@ def _converted(x: np.ndarray, new_dtype: np.dtype[Any]) -> np.ndarray | None:
     return y if wraps or y.tolist() == x.tolist() else None
 
 
-_NONLINEAR = """
-    abs acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
-    cbrt ceil clamp clz cos cosh cospi digamma eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor
-    fma fmuladd igamma igamma_grad_a igammac integer_pow is_finite le_to lgamma log log1p log2
-    log2p1 logistic lt_to nextafter not one_minus_square polygamma polynomial
-    population_count pow random_gamma_grad reduce_precision regularized_incomplete_beta round rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
-    tanpi zeta
-"""
-_COPIES = "complex copy imag name real stage stop_gradient xla_metadata_value"
+_NONLINEAR = {  # by the number of operands
+    1: """
+        abs acos acosh acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e cbrt ceil
+        clz cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor integer_pow
+        is_finite lgamma log log1p log2 log2p1 logistic not one_minus_square population_count
+        reduce_precision round rsqrt sign sin sinh sinpi sqrt square tan tanh tanpi
+    """,
+    2: """
+        atan2 atan2pi eq_to igamma igamma_grad_a igammac le_to lt_to nextafter polygamma pow
+        random_gamma_grad shift_left shift_right_arithmetic shift_right_logical zeta
+    """,
+    3: "clamp fma fmuladd polynomial regularized_incomplete_beta",
+}
+_COPIES = "copy imag name real stage stop_gradient xla_metadata_value"
 # With these, and the linear ops below, programs work out indices: `(arange(n) + 1) % n`.
 _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge", "xor")},
@@ -97,27 +103,24 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "rem": lambda a, b: np.fmod(a, b) if np.all(b) else None,
 }
-_SUM = "..., ... -> ...  [linear in 0 + 1]"
 
 RULES = {
-    **dict.fromkeys(_NONLINEAR.split(), elementwise()),
-    **dict.fromkeys(_COPIES.split(), elementwise("... -> ...  [linear]", _all, moves_data=True)),
-    "conj": elementwise("... -> ...  [linear]", _all),
-    "add": elementwise(_SUM, _all, operator.add),
-    "add_any": elementwise(_SUM, _all, rewrite=join_disjoint),
-    "sub": elementwise(_SUM, _all, operator.sub),
-    "neg": elementwise("... -> ...  [linear]", _all, operator.neg),
-    **{name: elementwise(on_integers=function) for name, function in _INDEX_ARITHMETIC.items()},
-    "mul": elementwise("..., ... -> ...  [linear in 0; in 1]", lambda op: [[0], [1]], operator.mul),
-    "mulhi": elementwise(local=lambda site, a, b: high_product(a, b)),
-    "div": elementwise("..., ... -> ...  [linear in 0]", _numerator),
-    "select_n": elementwise(
-        "..., ..., ... -> ...  [linear in the cases]",
-        lambda op: [range(1, len(op.operands))],
-        _selected,
-        moves_data=True,
-    ),
-    "convert_element_type": elementwise(
-        "... -> ...  [linear if it widens]", _all, evaluate=_converted, moves_data=True
-    ),
+    **{
+        name: rule
+        for count, names in _NONLINEAR.items()
+        for name, rule in dict.fromkeys(names.split(), elementwise(count)).items()
+    },
+    **dict.fromkeys(_COPIES.split(), elementwise(1, _all, moves_data=True)),
+    "complex": elementwise(2, _all, moves_data=True),
+    "conj": elementwise(1, _all),
+    "add": elementwise(2, _all, operator.add),
+    "add_any": elementwise(2, _all, rewrite=join_disjoint),
+    "sub": elementwise(2, _all, operator.sub),
+    "neg": elementwise(1, _all, operator.neg),
+    **{name: elementwise(2, on_integers=function) for name, function in _INDEX_ARITHMETIC.items()},
+    "mul": elementwise(2, lambda op: [[0], [1]], operator.mul),
+    "mulhi": elementwise(2, local=lambda site, a, b: high_product(a, b)),
+    "div": elementwise(2, _numerator),
+    "select_n": elementwise(3, lambda op: [range(1, len(op.operands))], _selected, moves_data=True),
+    "convert_element_type": elementwise(1, _all, evaluate=_converted, moves_data=True),
 }

@@ -15,6 +15,7 @@ from autopar.layouts.mesh import Axes
 from autopar.program.ir import Op
 from autopar.rules.access import Access, slices_of, window_of
 from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
+from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
 from autopar.spmd.signature import PICK, Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
@@ -162,14 +163,15 @@ def _padded_params(op: Op) -> dict[str, Any]:
     return _UNORDERED | ({"slice_sizes": window_of(op)} if "slice_sizes" in op.params else {})
 
 
+_ROWS = Access((2,), (1,), (1,), (0,), (0,))  # of a batch of tables
 _PADDING = Padding(_padded_params, lambda op, factor: not str(factor).startswith("t"))
 
 
-def _scatter_rule(
-    notation: str, combine: Split | None = None, rewrite: Rewrite = batch_aranges
-) -> Rule:
+def _scatter_rule(combine: Split | None = None, rewrite: Rewrite = batch_aranges) -> Rule:
     return builtin(
-        notation,
+        example(
+            "2 8 4, 2 6 1, 2 6 4 -> 2 8 4", dimension_numbers=lax.ScatterDimensionNumbers(*_ROWS)
+        ),
         lambda op: _scatter(op, combine),
         local=_scatter_local,
         rewrite=rewrite,
@@ -178,22 +180,26 @@ def _scatter_rule(
 
 
 _ADDING = Split("sum", addends=(0,))
-_FORM = "b t w, b i _, b i w -> b t w"
-_ORDERED = "b t w, b _ _, b _ w -> b t w"
 
 RULES = {
     "gather": builtin(
-        "b t w, b i _ -> b i w  [t: sum, linear in 0]",
+        example(
+            "2 8 4, 2 6 1 -> 2 6 4",
+            dimension_numbers=lax.GatherDimensionNumbers(*_ROWS),
+            slice_sizes=(1, 1, 4),
+            mode=GatherScatterMode.CLIP,
+            fill_value=None,
+        ),
         _gather,
         local=_gather_local,
         rewrite=static_gather,
         moves_data=True,
         padding=_PADDING,
     ),
-    "scatter": _scatter_rule(_ORDERED, rewrite=static_set),
-    "scatter-mul": _scatter_rule(_ORDERED),
-    "scatter-add": _scatter_rule(f"{_FORM}  [i: sum, linear in 0 + 2]", _ADDING, static_add),
-    "scatter-sub": _scatter_rule(f"{_FORM}  [i: sum, linear in 0 + 2]", _ADDING),
-    "scatter-max": _scatter_rule(f"{_FORM}  [i: max]", Split("max")),
-    "scatter-min": _scatter_rule(f"{_FORM}  [i: min]", Split("min")),
+    "scatter": _scatter_rule(rewrite=static_set),
+    "scatter-mul": _scatter_rule(),
+    "scatter-add": _scatter_rule(_ADDING, static_add),
+    "scatter-sub": _scatter_rule(_ADDING),
+    "scatter-max": _scatter_rule(Split("max")),
+    "scatter-min": _scatter_rule(Split("min")),
 }

@@ -11,19 +11,17 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.lax import FftType
 
 from autopar.program.ir import Op, Value
+from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature
 from autopar.spmd.site import Site
 
 
-def _over_batches(core_rank: int, **traits: Any) -> Rule:
+def _over_batches(shapes: str, core_rank: int = 2, **traits: Any) -> Rule:
     """`core_rank` is that of one problem's first operand."""
-    core = " _" * core_rank
     return builtin(
-        f"...{core} -> ...{core}",
-        lambda op: batched(op, op.operands[0].ndim - core_rank),
-        **traits,
+        example(shapes), lambda op: batched(op, op.operands[0].ndim - core_rank), **traits
     )
 
 
@@ -78,18 +76,36 @@ def _one_dimension_at_a_time(op: Op, rewriter: Rewriter) -> list[Value] | None:
     return rewriter.call(in_turn, [x], op.origin)
 
 
-_ON_MATRICES = """
-    cholesky cholesky_update eig eigh geqp3 hessenberg householder_product lu ormqr qr schur
-    svd symmetric_product tridiagonal
-"""
+# Batches of 4 problems of size 3.
+_ON_MATRICES = {
+    "cholesky": "4 3 3 -> 4 3 3",
+    "cholesky_update": "3 3, 3 -> 3 3",
+    "eig": "4 3 3 -> 4 3, 4 3 3, 4 3 3",
+    "eigh": "4 3 3 -> 4 3 3, 4 3",
+    "geqp3": "4 3 3, 4 3 -> 4 3 3, 4 3, 4 3",
+    "hessenberg": "4 3 3 -> 4 3 3, 4 2",
+    "householder_product": "4 3 3, 4 3 -> 4 3 3",
+    "lu": "4 3 3 -> 4 3 3, 4 3, 4 3",
+    "ormqr": "4 3 3, 4 3, 4 3 3 -> 4 3 3",
+    "qr": "4 3 3 -> 4 3 3, 4 3 3",
+    "schur": "4 3 3 -> 4 3 3, 4 3 3",
+    "svd": "4 3 3 -> 4 3, 4 3 3, 4 3 3",
+    "symmetric_product": "4 3 3, 4 3 3 -> 4 3 3",
+    "tridiagonal": "4 3 3 -> 4 3 3, 4 3, 4 2, 4 2",
+}
 
 RULES = {
-    **dict.fromkeys(_ON_MATRICES.split(), _over_batches(2)),
-    "geqrf": _over_batches(2, call=lambda a: jnp.linalg.qr(a, "raw")),
-    "lu_pivots_to_permutation": _over_batches(1),
-    "tridiagonal_solve": _over_batches(1),
-    "triangular_solve": builtin("... _ _, ... _ n -> ... _ n", _triangular_solve),
+    **{name: _over_batches(shapes) for name, shapes in _ON_MATRICES.items()},
+    "geqrf": _over_batches("4 3 3 -> 4 3 3, 4 3", call=lambda a: jnp.linalg.qr(a, "raw")),
+    "lu_pivots_to_permutation": _over_batches("4 3 -> 4 3", 1),
+    "tridiagonal_solve": _over_batches("4 3, 4 3, 4 3, 4 3 2 -> 4 3 2", 1),
+    "triangular_solve": builtin(
+        example("4 3 3, 4 3 2 -> 4 3 2", left_side=True), _triangular_solve
+    ),
     "fft": builtin(
-        "... _ -> ... _  [linear]", _fft, local=_fft_local, rewrite=_one_dimension_at_a_time
+        example("4 8 -> 4 8", fft_type=FftType.FFT, fft_lengths=(8,)),
+        _fft,
+        local=_fft_local,
+        rewrite=_one_dimension_at_a_time,
     ),
 }

@@ -13,6 +13,7 @@ from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Op, Value
 from autopar.rules.elementwise import elementwise, elementwise_signature
+from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, signature, whole_signature
@@ -48,7 +49,7 @@ def _stay_inside(op: Op, rewriter: Rewriter) -> list[Value] | None:
 
 
 def _edge(
-    notation: str,
+    shapes: str,
     derive: Callable[[Op], Signature],
     inner: Callable[[Site], Layout],
     **traits: Any,
@@ -56,9 +57,7 @@ def _edge(
     def allows(site: Site) -> bool:
         return inner(site).used_axes.isdisjoint(site.op.params["manual"])
 
-    return builtin(
-        f"{notation}  [pinned]", derive, local=_identity, allows=allows, aliases=True, **traits
-    )
+    return builtin(example(shapes), derive, local=_identity, allows=allows, aliases=True, **traits)
 
 
 def _collective(
@@ -77,7 +76,7 @@ def _collective(
         )
         return [transfer(kind, ("group",), size, group)._replace(axes=axes) for size in sizes]
 
-    return builtin(f"_ -> _  [{kind}, as written]", derive, local=local, exchange=exchange)
+    return builtin(example("8 -> 8"), derive, local=local, exchange=exchange)
 
 
 # Our shard_map does not track which values vary over an axis, so the ops that do so are plain here.
@@ -92,15 +91,13 @@ def _all_gather(site: Site, x: Array) -> Any:
     )
 
 
-_AS_WRITTEN = builtin("_ -> _  [as written]", whole_signature)
-
 RULES = {
     "shard_map_enter": _edge(
-        "s a -> _ a", _enter, lambda site: site.placement.results[0], rewrite=_stay_inside
+        "8 4 -> 2 4", _enter, lambda site: site.placement.results[0], rewrite=_stay_inside
     ),
-    "shard_map_exit": _edge("_ a -> s a", _exit, lambda site: site.placement.operands[0]),
+    "shard_map_exit": _edge("2 4 -> 8 4", _exit, lambda site: site.placement.operands[0]),
     "pvary": elementwise(local=_identity),
-    "axis_index": _AS_WRITTEN,
+    "axis_index": builtin(example("-> ()"), whole_signature),
     **dict.fromkeys(("psum", "pmax", "pmin"), _collective("all-reduce", elementwise_signature)),
     "psum_invariant": _collective("all-reduce", elementwise_signature, _psum),
     "ppermute": _collective("collective-permute", elementwise_signature),
@@ -108,5 +105,5 @@ RULES = {
     "all_gather_invariant": _collective("all-gather", whole_signature, _all_gather),
     "reduce_scatter": _collective("reduce-scatter", whole_signature),
     "all_to_all": _collective("all-to-all", whole_signature),
-    "ragged_all_to_all": _AS_WRITTEN,
+    "ragged_all_to_all": builtin(example("8, 8, 2, 2, 2, 2 -> 8"), whole_signature),
 }

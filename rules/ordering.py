@@ -15,6 +15,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.program.ir import Op
+from autopar.spmd.examples import example
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import EXCHANGE, PICK, Label, Signature, signature
 from autopar.spmd.site import Site
@@ -88,7 +89,11 @@ def _top_local(site: Site, x: Array) -> list[Array]:
 
 def _top_rule(call: Callable[..., Any]) -> Rule:
     return builtin(
-        "a n -> a _, a _  [n: exchange]", _top, local=_top_local, exchange=_top_exchange, call=call
+        example("4 8 -> 4 2, 4 2", k=2, axis=1),
+        _top,
+        local=_top_local,
+        exchange=_top_exchange,
+        call=call,
     )
 
 
@@ -110,7 +115,7 @@ def _pick(op: Op) -> Signature:
 def pick_rule(call: Callable[..., Any]) -> Rule:
     """For the tangent of an op that selects: each device gives what it holds, and 0 elsewhere."""
     return builtin(
-        "a n, a k -> a k  [n: sum, linear in 0]",
+        example("4 8, 4 2 -> 4 2", axis=1),
         _pick,
         local=lambda site, t, at: site.bind(t, at - site.operand_offset(site.op.params["axis"])),
         call=call,
@@ -134,15 +139,17 @@ def _topk_grad(g: Array, indices: Array, *, size: int, axis: int = -1, **_: Any)
 
 RULES = {
     "sort": builtin(
-        "a _, a _ -> a _, a _",
+        example("4 8, 4 8 -> 4 8, 4 8", dimension=1),
         whole_along("dimension"),
         call=lambda *operands, **attributes: lax.sort(operands, **attributes),
     ),
-    "approx_top_k": builtin("a _ -> a _, a _", whole_along("reduction_dimension")),
+    "approx_top_k": builtin(
+        example("4 8 -> 4 2, 4 2", k=2, reduction_dimension=1), whole_along("reduction_dimension")
+    ),
     "top_k": _top_rule(lax.top_k),
     "topk": _top_rule(ops.topk),
     "topk_grad": builtin(
-        "a _, a _ -> a n  [linear in 0]",
+        example("4 2, 4 2 -> 4 8", size=8, axis=1),
         _scatter_back,
         local=_scatter_back_local,
         call=_topk_grad,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,8 @@ from autopar.program.context import as_written
 from autopar.program.ir import Op
 from autopar.rules.elementwise import elementwise, elementwise_signature, high_product
 from autopar.rules.shapes import common_leading_dims
-from autopar.spmd.rule import builtin
+from autopar.spmd.examples import example
+from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
 
@@ -78,24 +80,29 @@ def _poisson(keys: Array, rates: Array, **_: Any) -> Array:
     return jax.vmap(_poisson)(keys, rates) if keys.ndim else jax.random.poisson(keys, rates)
 
 
-_PER_KEY = builtin("keys -> keys _", _per_key)
-_ONE_STREAM = builtin("_ -> _  [one stream, which no device can skip ahead in]", whole_signature)
+def _for_keys(shapes: str, derive: Callable[[Op], Signature] = _per_key, **traits: Any) -> Rule:
+    return builtin(example(shapes, of="key", bit_width=32), derive, **traits)
+
 
 RULES = {
-    "random_bits": builtin("keys -> keys ...", _bits, local=_bits_local, fuses=True),
-    "random_fold_in": builtin("..., ... -> ...", _fold_in),
-    "random_seed": _PER_KEY,
-    "random_split": _PER_KEY,
-    "random_gamma": _PER_KEY,
-    "random_poisson": builtin("keys -> keys _", _per_key, call=_poisson),
-    "raw_bits": _PER_KEY,
-    "random_wrap": builtin(
-        "... _ -> ...", common_leading_dims, call=jax.random.wrap_key_data, fuses=True
+    "random_bits": _for_keys("4 -> 4 8", _bits, local=_bits_local, fuses=True),
+    "random_fold_in": _for_keys("4, 4 -> 4", _fold_in),
+    "random_seed": _for_keys("4 -> 4"),
+    "random_split": _for_keys("4 -> 4 2"),
+    "random_gamma": _for_keys("4, 4 -> 4"),
+    "random_poisson": _for_keys("4, 4 -> 4", call=_poisson),
+    "raw_bits": _for_keys("4 -> 4 8, 4 8"),
+    "random_wrap": _for_keys(
+        "4 2 -> 4", common_leading_dims, call=jax.random.wrap_key_data, fuses=True
     ),
-    "random_unwrap": builtin(
-        "... -> ... _", common_leading_dims, call=jax.random.key_data, fuses=True
+    "random_unwrap": _for_keys(
+        "4 -> 4 2", common_leading_dims, call=jax.random.key_data, fuses=True
     ),
     "random_clone": elementwise(call=jax.random.clone),
-    **dict.fromkeys(("threefry2x32", "threefry4x32", "philox2x32", "philox4x32"), elementwise()),
-    "rng_bit_generator": _ONE_STREAM,
+    "threefry2x32": elementwise(4, results=2),
+    "threefry4x32": elementwise(8, results=4),
+    "philox2x32": elementwise(3, results=2),
+    "philox4x32": elementwise(6, results=4),
+    # One stream, in which no device can skip ahead.
+    "rng_bit_generator": builtin(example("4 -> 4, 8", shape=(8,)), whole_signature),
 }

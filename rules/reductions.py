@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -17,9 +18,12 @@ from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
 from autopar.program.ir import Op
 from autopar.rules.ordering import derivative_call
+from autopar.spmd.examples import Example, example
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
+
+_OVER_ROWS = example("4 8 -> 4", axes=(1,))
 
 
 def _reduction(op: Op, reduced: Sequence[int], split: Split | None) -> Signature:
@@ -45,7 +49,7 @@ def _extreme(how: Reduction) -> Rule:
         ordered = not jnp.issubdtype(op.operands[0].dtype, jnp.complexfloating)
         return _reduction(op, op.params["axes"], Split(how) if ordered else None)
 
-    return builtin(f"a r -> a  [r: {how}]", derive, padding=Padding())
+    return builtin(_OVER_ROWS, derive, padding=Padding())
 
 
 def _gathering(on_bools: Reduction | None = None) -> Rule:
@@ -67,7 +71,7 @@ def _gathering(on_bools: Reduction | None = None) -> Rule:
         return [transfer("all-gather", _reduced_axes(site), size, site.mesh)]
 
     return builtin(
-        f"a r -> a  [r: {f'{on_bools} of bools, else ' if on_bools else ''}exchange]",
+        dataclasses.replace(_OVER_ROWS, dtype=bool) if on_bools else _OVER_ROWS,
         lambda op: _reduction(
             op, op.params["axes"], Split(on_bools) if is_partial(op) else EXCHANGE
         ),
@@ -96,7 +100,7 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
         return [site.sends("all-reduce", dim, rows * value.itemsize) for value in arrays]
 
     return builtin(
-        "a r -> a  [r: exchange]",
+        _OVER_ROWS,
         lambda op: _reduction(op, op.params["axes"], EXCHANGE),
         local=local,
         exchange=exchange,
@@ -105,7 +109,7 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
 
 
 def _softmax_rule(
-    notation: str, across: Callable[..., Array], reductions: int, call: object = None
+    shown: Example, across: Callable[..., Array], reductions: int, call: object = None
 ) -> Rule:
     """`across(total, greatest, *operands)` is the op, given reductions that span the devices."""
 
@@ -133,7 +137,7 @@ def _softmax_rule(
         size = math.prod(shape) // shape[dim] * max(site.op.results[0].itemsize, 4)
         return [site.sends("all-reduce", dim, size)] * reductions
 
-    return builtin(notation, derive, local=local, exchange=exchange, call=call, padding=Padding())
+    return builtin(shown, derive, local=local, exchange=exchange, call=call, padding=Padding())
 
 
 def _log_softmax(total: Callable[..., Array], greatest: Callable[..., Array], x: Array) -> Array:
@@ -141,11 +145,11 @@ def _log_softmax(total: Callable[..., Array], greatest: Callable[..., Array], x:
     return shifted - lax.log(total(lax.exp(shifted)))
 
 
-_DERIVATIVE = "a r, a r -> a r  [r: exchange, linear in 1]"
+_DERIVATIVE = example("4 8, 4 8 -> 4 8", axis=1)
 
 RULES = {
     "reduce_sum": builtin(
-        "a r -> a  [r: sum, linear]",
+        _OVER_ROWS,
         lambda op: _reduction(op, op.params["axes"], SUM),
         padding=Padding(),
     ),
@@ -156,10 +160,13 @@ RULES = {
     "reduce_xor": _gathering(),
     "reduce_prod": _gathering(),
     # JAX does not require the initial value of a user's own reduction to be neutral.
-    "reduce": builtin("a _ -> a", lambda op: _reduction(op, op.params["dimensions"], None)),
+    "reduce": builtin(
+        example("4 8, () -> 4", dimensions=(1,)),
+        lambda op: _reduction(op, op.params["dimensions"], None),
+    ),
     "argmax": _arg_extreme("max", jnp.max),
     "argmin": _arg_extreme("min", jnp.min),
-    "log_softmax": _softmax_rule("a r -> a r  [r: exchange]", _log_softmax, 2, ops.log_softmax),
+    "log_softmax": _softmax_rule(example("4 8 -> 4 8", axis=1), _log_softmax, 2, ops.log_softmax),
     "log_softmax_grad": _softmax_rule(
         _DERIVATIVE,
         lambda total, _, y, g: g - lax.exp(y) * total(g),

@@ -22,6 +22,7 @@ from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import MeshShape
 from autopar.program.ir import Op
 from autopar.rules.boxes import all_of, with_entry
+from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, can_be_summed, signature, whole_signature
 from autopar.spmd.site import Site
@@ -142,12 +143,13 @@ def _constant(x: np.ndarray, new_sizes: Shape, dimensions: Shape | None = None) 
 
 RULES = {
     "reshape": builtin(
-        "(a b) c -> a (b c)  [linear]",
+        example("48 2 -> 8 12", new_sizes=(8, 12), dimensions=None),
         _derive,
         local=_local,
         exchange=_exchange,
         allows=_allows,
         evaluate=_constant,
+        repeats=lambda op: () if op.params["dimensions"] is None else None,
         padding=Padding(lambda op: {"new_sizes": op.results[0].shape}),
         moves_data=True,
         fuses=True,

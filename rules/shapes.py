@@ -14,6 +14,7 @@ from autopar import ops
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op
 from autopar.rules.contractions import absorb_transpose
+from autopar.spmd.examples import Example, example
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature, whole_signature
 from autopar.spmd.site import Site
@@ -27,7 +28,7 @@ def _resized(parameter: str) -> Padding:
     return Padding(lambda op: {parameter: op.results[0].shape})
 
 
-def broadcast_rule(targets: Callable[[Op], Sequence[int]], **traits: Any) -> Rule:
+def broadcast_rule(shown: Example, targets: Callable[[Op], Sequence[int]], **traits: Any) -> Rule:
     """`targets` gives the result's dimension for each of the operand's.
 
     A dimension that the op makes or widens is free too: each device makes only its part.
@@ -38,11 +39,17 @@ def broadcast_rule(targets: Callable[[Op], Sequence[int]], **traits: Any) -> Rul
         kept = [d if n == y.shape[d] else None for d, n in zip(targets(op), x.shape, strict=True)]
         return signature(op, [kept], [range(y.ndim)], linear=[[0]])
 
+    def repeats(op: Op) -> list[int] | None:
+        sizes = dict(zip(targets(op), op.operands[0].shape, strict=True))
+        wide = [dim for dim, size in enumerate(op.results[0].shape) if size != sizes.get(dim, 1)]
+        return wide if list(sizes) == sorted(sizes) else None
+
     return builtin(
-        "a _ -> new a wide  [linear]",
+        shown,
         derive,
         local=_at_local("shape"),
         evaluate=_broadcast_constant,
+        repeats=repeats,
         padding=_resized("shape"),
         cheap=True,
         moves_data=True,
@@ -139,33 +146,41 @@ _MADE = {"cheap": True, "fuses": True}
 
 RULES = {
     "literal": builtin(
-        "-> _",
+        example("-> 8"),
         whole_signature,
         local=_literal,
         evaluate=lambda value: None if isinstance(value, Tracer) else value,
         **_MADE,
     ),
     "iota": builtin(
-        "-> ...",
+        example("-> 8", shape=(8,), dimension=0),
         _anywhere,
         local=_iota_local,
         evaluate=_iota_constant,
         padding=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]),
         **_MADE,
     ),
-    **dict.fromkeys(("empty", "empty2"), builtin("-> ...", _anywhere, local=_empty, **_MADE)),
-    "broadcast_in_dim": broadcast_rule(lambda op: op.params["broadcast_dimensions"]),
-    "expand": broadcast_rule(_right_aligned, call=ops.expand),
+    **dict.fromkeys(
+        ("empty", "empty2"), builtin(example("-> 8", shape=(8,)), _anywhere, local=_empty, **_MADE)
+    ),
+    "broadcast_in_dim": broadcast_rule(
+        example("4 1 -> 2 4 8", shape=(2, 4, 8), broadcast_dimensions=(1, 2)),
+        lambda op: op.params["broadcast_dimensions"],
+    ),
+    "expand": broadcast_rule(
+        example("4 1 -> 2 4 8", shape=(2, 4, 8)), _right_aligned, call=ops.expand
+    ),
     "squeeze": builtin(
-        "a _ b -> a b  [linear]",
+        example("4 1 8 -> 4 8", dimensions=(1,)),
         _squeeze,
         evaluate=lambda x, dimensions: x.squeeze(dimensions),
+        repeats=lambda op: (),
         padding=Padding(),
         moves_data=True,
         fuses=True,
     ),
     "transpose": builtin(
-        "a b -> b a  [linear]",
+        example("4 8 -> 8 4", permutation=(1, 0)),
         _transpose,
         rewrite=absorb_transpose,
         evaluate=lambda x, permutation: x.transpose(permutation),
@@ -174,13 +189,17 @@ RULES = {
         fuses=True,
     ),
     "stack": builtin(
-        "a b, a b -> a _ b  [linear]", _stack, padding=Padding(), moves_data=True, fuses=True
+        example("4 8, 4 8 -> 4 2 8", axis=1), _stack, padding=Padding(), moves_data=True, fuses=True
     ),
     "unstack": builtin(
-        "a _ b -> a b, a b  [linear]", _unstack, padding=Padding(), moves_data=True, fuses=True
+        example("4 2 8 -> 4 8, 4 8", axis=1),
+        _unstack,
+        padding=Padding(),
+        moves_data=True,
+        fuses=True,
     ),
     "tile": builtin(
-        "a b -> a (copy b)  [linear]", _tile, local=_tile_local, moves_data=True, fuses=True
+        example("4 8 -> 4 16", reps=(1, 2)), _tile, local=_tile_local, moves_data=True, fuses=True
     ),
-    "bitcast_convert_type": builtin("... -> ... _", common_leading_dims, fuses=True),
+    "bitcast_convert_type": builtin(example("8 -> 8 4"), common_leading_dims, fuses=True),
 }

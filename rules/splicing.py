@@ -7,7 +7,7 @@ of such copies; the rewrites make them.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,17 +19,20 @@ from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, Tiling, plan_route, tiling
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Shape
-from autopar.passes.framing import frame_uneven_dims
-from autopar.passes.padding import fold_into_padding
 from autopar.program.ir import Op
-from autopar.rules.boxes import Boxes, boxes_of, moved_dims
-from autopar.rules.rewrites.fusion import (
-    cancel_reversals,
-    fuse,
-    fuse_or_unstride,
-    is_periodic,
-    merge_siblings,
+from autopar.rules.boxes import (
+    concatenate_boxes,
+    moved_dims,
+    pad_boxes,
+    rev_boxes,
+    slice_boxes,
+    split_boxes,
 )
+from autopar.rules.rewrites import strides
+from autopar.rules.rewrites.fusion import cancel_reversals, fuse
+from autopar.spmd.examples import Example, example
+from autopar.spmd.geometry import Boxes
+from autopar.spmd.rewriter import SPLICE
 from autopar.spmd.rule import Rewrite, Rule, builtin
 from autopar.spmd.signature import Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
@@ -38,8 +41,8 @@ from autopar.spmd.site import Site
 _MOVED = Split("sum", exchange=True, lenient=True, disjoint=True)
 
 
-def _derive(op: Op) -> Signature:
-    boxes, rank = boxes_of(op), op.results[0].ndim
+def _derive(op: Op, boxes: Boxes | None, is_periodic: strides.Periodic) -> Signature:
+    rank = op.results[0].ndim
     dims: list[Label] = [d if boxes or is_periodic(op, d) else None for d in range(rank)]
     moved = moved_dims(op, boxes) if boxes else []
     arrays = [value for value in (*op.operands, *op.results) if value.ndim]
@@ -84,9 +87,9 @@ def _route(site: Site, boxes: Boxes) -> Route:
     return plan_route(copies, tuple(sources), tuple(targets), mesh)
 
 
-def _allows(site: Site) -> bool:
+def _allows(site: Site, boxes: Boxes | None) -> bool:
     """Each axis must split some array, and a fill value cannot be shared out over a partial sum."""
-    boxes, (_, operands, results) = boxes_of(site.op), site.placement
+    _, operands, results = site.placement
     for dim in _split_moves(site, boxes):
         if not any(layout.dims and layout.dims[dim] for layout in (*operands, *results)):
             return False
@@ -95,27 +98,28 @@ def _allows(site: Site) -> bool:
     return True
 
 
-def _exchange(site: Site) -> list[Transfer]:
-    if not (boxes := boxes_of(site.op)) or not _split_moves(site, boxes):
+def _exchange(site: Site, boxes: Boxes | None) -> list[Transfer]:
+    if not boxes or not _split_moves(site, boxes):
         return []
     return _route(site, boxes).transfers(site.op.results[0].itemsize)
 
 
-def _local(site: Site, *operands: Array) -> Sequence[Array]:
-    op, boxes = site.op, boxes_of(site.op)
-    if boxes and _split_moves(site, boxes):
-        fill = operands[-1] if boxes.fills else 0
-        blank = [jnp.full(site.result_shape(i), fill, y.dtype) for i, y in enumerate(op.results)]
-        sources = [lax.rev(x, boxes.mirrored) for x in operands[: len(operands) - boxes.fills]]
-        # As bits, since XLA may select narrow floats as wider ones, which changes their NaNs.
-        bits = deliver(_route(site, boxes), [*map(to_bits, sources)], [*map(to_bits, blank)])
-        return [from_bits(y, op.results[0].dtype) for y in bits]
-    if op.name == "slice":
-        limits = map(min, op.params["limit_indices"], site.operand_shape())
-        return site.bind(*operands, limit_indices=tuple(limits))
-    if boxes and op.primitive is None:
-        return [_assemble(site, boxes, operands, index) for index in range(len(op.results))]
-    return site.bind(*operands)
+def _delivered(site: Site, boxes: Boxes, operands: Sequence[Array]) -> list[Array]:
+    fill, results = operands[-1] if boxes.fills else 0, site.op.results
+    blank = [jnp.full(site.result_shape(i), fill, y.dtype) for i, y in enumerate(results)]
+    sources = [lax.rev(x, boxes.mirrored) for x in operands[: len(operands) - boxes.fills]]
+    # As bits, since XLA may select narrow floats as wider ones, which changes their NaNs.
+    bits = deliver(_route(site, boxes), [*map(to_bits, sources)], [*map(to_bits, blank)])
+    return [from_bits(y, results[0].dtype) for y in bits]
+
+
+def _slice_in_place(site: Site, x: Array) -> list[Array]:
+    return site.bind(x, limit_indices=tuple(map(min, site.op.params["limit_indices"], x.shape)))
+
+
+def _splice_in_place(site: Site, *operands: Array) -> list[Array]:
+    boxes, count = site.op.params["boxes"], len(site.op.results)
+    return [_assemble(site, boxes, operands, index) for index in range(count)]
 
 
 def _assemble(site: Site, boxes: Boxes, operands: Sequence[Array], index: int) -> Array:
@@ -158,33 +162,66 @@ def _sliced_constant(
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _rule(notation: str, rewrite: Rewrite = fuse, **traits: Any) -> Rule:
+def _rule(
+    shown: Example,
+    describe: Callable[[Op], Boxes | None],
+    rewrite: Rewrite = fuse,
+    in_place: Callable[..., list[Array]] = Site.bind,
+    is_periodic: strides.Periodic = lambda op, dim: False,
+    **traits: Any,
+) -> Rule:
+    """`describe` gives None for an op with strides. `in_place` runs it if nothing is sent."""
+
+    def local(site: Site, *operands: Array) -> list[Array]:
+        if (boxes := describe(site.op)) and _split_moves(site, boxes):
+            return _delivered(site, boxes, operands)
+        return in_place(site, *operands)
+
     return builtin(
-        f"{notation}  [s: exchange, linear]",
-        _derive,
-        local=_local,
-        exchange=_exchange,
-        allows=_allows,
+        shown,
+        lambda op: _derive(op, describe(op), is_periodic),
+        local=local,
+        exchange=lambda site: _exchange(site, describe(site.op)),
+        allows=lambda site: _allows(site, describe(site.op)),
         rewrite=rewrite,
+        boxes=describe,
         moves_data=True,
         fuses=True,
         **traits,
     )
 
 
+_ROLL = Boxes((Copy(0, 0, (0, 1), (0, 0), (4, 7)), Copy(0, 0, (0, 0), (0, 7), (4, 1))))
+
 RULES = {
-    "slice": _rule("a s -> a s", fuse_or_unstride, evaluate=_sliced_constant),
-    "pad": _rule("a s, -> a s", fuse_or_unstride),
+    "slice": _rule(
+        example("4 8 -> 4 6", start_indices=(0, 1), limit_indices=(4, 7), strides=None),
+        slice_boxes,
+        strides.fuse_or(strides.unstride_slice, strides.is_periodic_slice),
+        _slice_in_place,
+        strides.is_periodic_slice,
+        evaluate=_sliced_constant,
+    ),
+    "pad": _rule(
+        example("4 6, () -> 4 8", padding_config=((0, 0, 0), (1, 1, 0))),
+        pad_boxes,
+        strides.fuse_or(strides.unstride_pad, strides.is_periodic_pad),
+        is_periodic=strides.is_periodic_pad,
+    ),
     "concatenate": _rule(
-        "a s, a s -> a s",
+        example("4 2, 4 6 -> 4 8", dimension=1),
+        concatenate_boxes,
         evaluate=lambda *parts, dimension: np.concatenate(parts, dimension),
         call=lambda *parts, dimension: lax.concatenate(parts, dimension),
     ),
-    "split": _rule("a s -> a s, a s"),
+    "split": _rule(example("4 8 -> 4 2, 4 6", sizes=(2, 6), axis=1), split_boxes),
     "rev": _rule(
-        "a s -> a s", cancel_reversals, evaluate=lambda x, dimensions: np.flip(x, dimensions)
+        example("4 8 -> 4 8", dimensions=(1,)),
+        rev_boxes,
+        cancel_reversals,
+        evaluate=lambda x, dimensions: np.flip(x, dimensions),
     ),
-    "splice": _rule(
-        "a s, a s -> a s", passes=(fold_into_padding, frame_uneven_dims, merge_siblings)
+    SPLICE: _rule(
+        example("4 8 -> 4 8", boxes=_ROLL), lambda op: op.params["boxes"], in_place=_splice_in_place
     ),
 }

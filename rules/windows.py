@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,8 @@ from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op
 from autopar.rules.boxes import all_of
+from autopar.spmd.examples import Example, example
+from autopar.spmd.geometry import Window
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
@@ -115,6 +117,20 @@ def _conv(op: Op) -> Signature:
     )
 
 
+def _window(
+    op: Op, operand_dims: Sequence[int], result_dims: Sequence[int], dilation: str, how: Reduction
+) -> Window:
+    strides, dilations, padding = (op.params[n] for n in ("window_strides", dilation, "padding"))
+    return Window(
+        operand_dims, result_dims, strides, dilations, padding, how, lambda new: {"padding": new}
+    )
+
+
+def _conv_window(op: Op) -> Window:
+    x_dims, _, y_dims = op.params["dimension_numbers"]
+    return _window(op, x_dims[2:], y_dims[2:], "lhs_dilation", "sum")
+
+
 def _conv_slides(site: Site) -> dict[int, Slide]:
     params = site.op.params
     x_dims, w_dims, y_dims = params["dimension_numbers"]
@@ -190,6 +206,13 @@ def _padding_left(site: Site, slides: Mapping[int, Slide]) -> tuple[tuple[int, i
     return tuple(slides[dim].halo()[1] if dim in slides else pad for dim, pad in padding)
 
 
+def _overlapping(shapes: str) -> Example:
+    """Windows of two rows that overlap, in the last of two dimensions."""
+    return example(
+        shapes, window_dimensions=(1, 2), window_strides=(1, 1), padding=((0, 0), (0, 1))
+    )
+
+
 def _pooling(how: Reduction) -> Rule:
     def local(site: Site, x: Array) -> list[Array]:
         slides = _pool_slides(site)
@@ -208,10 +231,15 @@ def _pooling(how: Reduction) -> Rule:
             return site.bind(lax.pad(x, jnp.zeros((), x.dtype), crops), padding=tuple(padding))
         return site.bind(x, padding=_padding_left(site, slides))
 
+    def window(op: Op) -> Window:
+        dims = range(op.results[0].ndim)
+        return _window(op, dims, dims, "base_dilation", how)
+
     return builtin(
-        f"b s -> b s  [s: exchange{', linear' if how == 'sum' else ''}]",
+        _overlapping("4 8 -> 4 8"),
         lambda op: _pool(op, halos=True, linear=how == "sum"),
         local=local,
+        window=window,
         **_exchanging(_pool_slides),
     )
 
@@ -237,23 +265,30 @@ def _pool_gradient_local(site: Site, g: Array, x: Array) -> Any:
 
 def _pool_derivative(local: Callable[..., Any]) -> Rule:
     return builtin(
-        "b s, b s -> b s  [s: exchange, linear in 0]",
+        _overlapping("4 8, 4 8 -> 4 8"),
         lambda op: _pool(op, halos=True, linear=True),
         local=local,
         **_exchanging(_pool_slides, operand=1, times=2),
     )
 
 
-# A user's own reduction has no known neutral value with which to pad the outermost halos.
-_ALIGNED = builtin(
-    "b s, b s -> b s  [s: only if windows do not overlap]", lambda op: _pool(op, halos=False)
-)
+def _without_halos(shapes: str) -> Rule:
+    """A user's own reduction has no known neutral value with which to pad the outermost halos."""
+    return builtin(_overlapping(shapes), lambda op: _pool(op, halos=False))
+
 
 RULES = {
     "conv_general_dilated": builtin(
-        "b (g c) s, (g o) c _ -> b (g o) s  [c: sum, s: exchange, linear in 0; in 1]",
+        example(
+            "2 8 8, 12 4 3 -> 2 12 6",
+            dimension_numbers=lax.ConvDimensionNumbers(*[(0, 1, 2)] * 3),
+            lhs_dilation=(1,),
+            feature_group_count=2,
+            batch_group_count=1,
+        ),
         _conv,
         local=_conv_local,
+        window=_conv_window,
         **_exchanging(_conv_slides),
     ),
     "reduce_window_sum": _pooling("sum"),
@@ -261,6 +296,6 @@ RULES = {
     "reduce_window_min": _pooling("min"),
     "select_and_gather_add": _pool_derivative(_pool_tangent_local),
     "select_and_scatter_add": _pool_derivative(_pool_gradient_local),
-    "reduce_window": _ALIGNED,
-    "select_and_scatter": _ALIGNED,
+    "reduce_window": _without_halos("4 8, () -> 4 8"),
+    "select_and_scatter": _without_halos("4 8, 4 8, () -> 4 8"),
 }

@@ -112,7 +112,7 @@ class _Definition(CarriesRule):
             rule = _under_vmap(rule, levels)
         if op.primitive is self.forward_p:
             return rule
-        return builtin(f"the gradient of {rule}", functools.partial(self._mirrored, rule))
+        return builtin(lambda name: op, functools.partial(self._mirrored, rule))
 
     def _mirrored(self, rule: Rule, op: Op) -> Signature:
         """A gradient is summed over every factor that its operand lacks."""

@@ -7,10 +7,8 @@ dimension masks them first, and whatever cannot work in the frame gets the rows 
 
 from __future__ import annotations
 
-import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,62 +16,51 @@ from jax import Array, lax
 from autopar.exchange.device import neutral
 from autopar.exchange.routing import Copy
 from autopar.layouts.layout import Reduction, Shape
+from autopar.passes.editor import Editor
+from autopar.passes.spans import Span, explore
 from autopar.program.ir import Op, Origin, Program, Value
-from autopar.rules.boxes import Part, Splice, all_of, boxes_of, moved_dims, with_entry
+from autopar.rules.boxes import Part, Splice, all_of, with_entry
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.signature import can_be_summed
 
-Users = dict[Value, list[tuple[Op | Program, int]]]
 # The largest share of a frame that may be spare, without and with a matmul to pay for it.
 _MOST_SPARE, _MOST_SPARE_IN_PRODUCTS = 1 / 4, 1 / 8
 
 
-@dataclass
-class _Span:
-    """One dimension, through all values that share it."""
-
-    size: int
-    dims: dict[Value, int] = field(default_factory=dict)
-    # Ops that work in the frame, and the arrays (operands, then results) in which they see it.
-    inside: dict[Op, set[int]] = field(default_factory=dict)
-    reduces: dict[Op, Reduction] = field(default_factory=dict)
-    # Each place where a splice moves rows into or out of the span: the size on its other side,
-    # and for each offset how many elements would then stay where they are.
-    borders: list[tuple[int, Counter[int]]] = field(default_factory=list)
-    border_bytes: int = 0
-    leaving_bytes: int = 0  # of values that other ops need without the frame
-    is_heavy: bool = False
-    is_tangled: bool = False  # some array or op has the dimension twice
-
-
 def frame_uneven_dims(block: Program, rewriter: Rewriter) -> None:
-    seen: set[tuple[Value, int]] = set()
-    while framed := next(_worth_framing(block, rewriter, seen), None):
-        _put_in_frame(block, rewriter, *framed)
+    if not any(list(_uneven_dims(op, rewriter)) for op in block.ops):
+        return
+    editor = Editor(block)
+    seen: defaultdict[Value, set[int]] = defaultdict(set)
+    for op in editor.visit():
+        for value, dim in _uneven_dims(op, rewriter):
+            if dim in seen[value]:
+                continue
+            span = explore(value, dim, editor, rewriter)
+            for x, along in span.dims.items():
+                seen[x].add(along)
+            if frame := _best_frame(span, rewriter):
+                for bare, framed in _put_in_frame(editor, rewriter, span, *frame).items():
+                    seen[framed] = seen[bare] - {span.dims[bare]}  # so no span is explored twice
+                break  # the op has been replaced
+    editor.finish()
 
 
-def _worth_framing(
-    block: Program, rewriter: Rewriter, seen: set[tuple[Value, int]]
-) -> Iterator[tuple[_Span, int, int]]:
-    """Spans in program order, each with the size of its frame and its offset there."""
-    users: Users = {}
-    for value, dim in _uneven_dims(block, rewriter):
-        if (value, dim) in seen:
-            continue
-        users = users or _users(block)
-        span = _explore(value, dim, users, rewriter)
-        seen.update(span.dims.items())
-        frames = [size for size, _ in span.borders if _can_frame(span.size, size, rewriter)]
-        if span.is_tangled or not frames or span.leaving_bytes >= span.border_bytes:
-            continue
-        # Framing makes splices. It ends because each frame also enlarges some op that is not one.
-        if all(Splice.of(op, rewriter) for op in span.inside):
-            continue
-        spare = min(frames) - span.size
-        if not span.is_heavy or spare <= min(frames) * _MOST_SPARE_IN_PRODUCTS:
-            staying = sum((counts for _, counts in span.borders), Counter[int]())
-            offsets = {min(max(offset, 0), spare) for offset in staying}
-            yield span, min(frames), min(sorted(offsets), key=lambda at: _moved(staying, at))
+def _best_frame(span: Span, rewriter: Rewriter) -> tuple[int, int] | None:
+    """The size of a frame and the span's offset there, if the span is worth one."""
+    frames = [size for size, _ in span.borders if _can_frame(span.size, size, rewriter)]
+    if span.is_tangled or not frames or span.leaving_bytes >= span.border_bytes:
+        return None
+    # Framing makes splices. It ends because each frame also enlarges some op that is not one.
+    if all(Splice.of(op, rewriter) for op in span.inside):
+        return None
+    spare = min(frames) - span.size
+    if span.is_heavy and spare > min(frames) * _MOST_SPARE_IN_PRODUCTS:
+        return None
+    staying = Counter[int]()
+    for _, counts in span.borders:
+        staying.update(counts)
+    offsets = {min(max(offset, 0), spare) for offset in staying}
+    return min(frames), min(sorted(offsets), key=lambda at: _moved(staying, at))
 
 
 def _moved(staying: Counter[int], offset: int) -> int:
@@ -84,144 +71,60 @@ def _can_frame(size: int, frame: int, rewriter: Rewriter) -> bool:
     return 0 < frame - size <= frame * _MOST_SPARE and rewriter.divides_better(frame, size)
 
 
-def _uneven_dims(block: Program, rewriter: Rewriter) -> Iterator[tuple[Value, int]]:
+def _uneven_dims(op: Op, rewriter: Rewriter) -> Iterator[tuple[Value, int]]:
     """Dimensions that a splice cuts from, or pastes into, one that is a little longer."""
-    for op in block.ops:
-        splice = None if op.origin.manual else Splice.of(op, rewriter)
-        for source, copy in splice.parts if splice else ():
-            target = op.results[copy.target]
-            for value, other in ((target, source), (source, target)):
-                for dim, size in enumerate(value.shape):
-                    if _can_frame(size, other.shape[dim], rewriter):
-                        yield value, dim
+    splice = None if op.origin.manual else Splice.of(op, rewriter)
+    for source, copy in splice.parts if splice else ():
+        target = op.results[copy.target]
+        for value, other in ((target, source), (source, target)):
+            for dim, size in enumerate(value.shape):
+                if _can_frame(size, other.shape[dim], rewriter):
+                    yield value, dim
 
 
-def _users(block: Program) -> Users:
-    users: Users = {value: [] for value in block.inputs}
-    for op in block.ops:
-        users |= {result: [] for result in op.results}
-        for position, value in enumerate(op.operands):
-            users[value].append((op, position))
-    for position, value in enumerate(block.outputs):
-        users[value].append((block, position))
-    return users
-
-
-def _explore(start: Value, start_dim: int, users: Users, rewriter: Rewriter) -> _Span:
-    span = _Span(start.shape[start_dim])
-    pending = [(start, start_dim)]
-    while pending:
-        value, dim = pending.pop()
-        if value in span.dims:
-            span.is_tangled |= span.dims[value] != dim
-            continue
-        span.dims[value] = dim
-        if op := value.producer:
-            pending += _enter(span, op, len(op.operands) + op.results.index(value), dim, rewriter)
-        leaves = False
-        for user, position in users[value]:
-            shared = _enter(span, user, position, dim, rewriter) if isinstance(user, Op) else []
-            pending += shared
-            leaves |= not shared
-        span.leaving_bytes += value.nbytes * leaves
-    return span
-
-
-def _enter(
-    span: _Span, op: Op, array: int, dim: int, rewriter: Rewriter
-) -> list[tuple[Value, int]]:
-    """Adds an op to the span if it can work in the frame. Returns where it has the dimension."""
-    arrays = [*op.operands, *op.results]
-    if (splice := Splice.of(op, rewriter)) and (boxes := boxes_of(op)):
-        if dim in moved_dims(op, boxes):
-            _add_border(span, op, splice, array, dim)
-            places = [(array, dim)]
-        else:
-            places = [(index, dim) for index, value in enumerate(arrays) if value.ndim]
-    else:
-        places = _paddable(span, op, array, dim, rewriter)
-    if places:
-        span.inside.setdefault(op, set()).update(index for index, _ in places)
-    return [(arrays[index], at) for index, at in places]
-
-
-def _add_border(span: _Span, op: Op, splice: Splice, array: int, dim: int) -> None:
-    value = (*op.operands, *op.results)[array]
-    span.border_bytes = max(span.border_bytes, value.nbytes)
-    for source, copy in splice.parts:
-        target, shift = op.results[copy.target], copy.source_start[dim] - copy.target_start[dim]
-        row = math.prod(copy.size) // copy.size[dim]
-        if value in (source, target):
-            other, offset = (source, shift) if value is target else (target, -shift)
-            span.borders.append((other.shape[dim], Counter({offset: row})))
-
-
-def _paddable(
-    span: _Span, op: Op, array: int, dim: int, rewriter: Rewriter
-) -> list[tuple[int, int]]:
-    """Where `op` has the factor that this dimension is, if that factor can simply grow."""
-    padding = rewriter.traits(op).padding
-    if padding is None or op.result_pin or op.operand_pin:
-        return []
-    signature = rewriter.signature(op)
-    named = [*signature.operands, *signature.results]
-    if len(factors := named[array][dim]) != 1:
-        return []
-    factor, arrays = signature.factors[factors[0]], [*op.operands, *op.results]
-    places = [
-        (i, d) for i, dims in enumerate(named) for d, has in enumerate(dims) if factors[0] in has
-    ]
-    alone = all(named[i][d] == factors and arrays[i].shape[d] == span.size for i, d in places)
-    masks = padding.masks if factor.split.exchange else factor.split.reduction
-    if not alone or (factor.split.exchange and not masks) or not padding.allows(op, factor.name):
-        return []
-    if not all(can_be_summed(arrays[i]) for i, _ in places):  # a frame starts as zeros
-        return []
-    span.is_heavy |= bool(signature.flops)
-    span.is_tangled |= op in span.inside and array not in span.inside[op]
-    if masks:
-        span.reduces[op] = masks
-    return places
-
-
-def _put_in_frame(block: Program, rewriter: Rewriter, span: _Span, frame: int, offset: int) -> None:
+def _put_in_frame(
+    editor: Editor, rewriter: Rewriter, span: Span, frame: int, offset: int
+) -> dict[Value, Value]:
+    """Returns each value of the span with its framed twin."""
     framed = {x: Value(with_entry(x.shape, dim, frame), x.dtype) for x, dim in span.dims.items()}
     needed_bare = {
         value
-        for value, uses in _users(block).items()
-        for user, position in uses
+        for value in framed
+        for user, position in editor.users[value]
         if not (isinstance(user, Op) and position in span.inside.get(user, ()))
     }
 
     def box(value: Value) -> tuple[Copy, Shape]:
         return all_of(value.shape), with_entry((0,) * value.ndim, span.dims[value], offset)
 
-    def paste(value: Value, origin: Origin) -> None:
+    def paste(value: Value, origin: Origin) -> Op:
         copy, start = box(value)
-        splice = Splice([(value, copy._replace(target_start=start))])
-        rewriter.add(splice.making([framed[value]], origin))
+        return Splice([(value, copy._replace(target_start=start))]).making([framed[value]], origin)
 
-    def cut_out(value: Value, origin: Origin) -> None:
+    def cut_out(value: Value, origin: Origin) -> Op:
         copy, start = box(value)
-        splice = Splice([(framed[value], copy._replace(source_start=start))])
-        rewriter.add(splice.making([value], origin))
+        return Splice([(framed[value], copy._replace(source_start=start))]).making([value], origin)
 
-    rewriter.ops = []
-    for value in filter(framed.__contains__, block.inputs):
-        paste(value, next(iter(span.inside)).origin)
-    for op in block.ops:
-        inside = span.inside.get(op, set())
-        rewriter.add(_in_frame(op, span, framed, offset, rewriter) if inside else op)
-        for index, value in enumerate(op.results, len(op.operands)):
-            if value in framed and index not in inside:
-                paste(value, op.origin)
-            elif value in framed and value in needed_bare:
-                cut_out(value, op.origin)
-    block.ops = rewriter.ops
+    made_inside = {
+        value
+        for op, arrays in span.inside.items()
+        for index, value in enumerate(op.results, len(op.operands))
+        if index in arrays
+    }
+    for value in framed:
+        if value not in made_inside:
+            origin = (value.producer or next(iter(span.inside))).origin
+            editor.insert_after(value.producer, [paste(value, origin)])
+    for op in span.inside:
+        rewriter.ops = []
+        rewriter.add(_in_frame(op, span, framed, offset, rewriter))
+        bare = (y for y in op.results if y in made_inside and y in needed_bare)
+        editor.replace(op, [*rewriter.ops, *(cut_out(y, op.origin) for y in bare)])
+    return framed
 
 
 def _in_frame(
-    op: Op, span: _Span, framed: dict[Value, Value], offset: int, rewriter: Rewriter
+    op: Op, span: Span, framed: dict[Value, Value], offset: int, rewriter: Rewriter
 ) -> Op:
     arrays = enumerate((*op.operands, *op.results))
     new = [framed[value] if index in span.inside[op] else value for index, value in arrays]
@@ -244,7 +147,7 @@ def _in_frame(
 
 
 def _reframed(
-    source: Value, copy: Copy, target: Value, span: _Span, framed: dict[Value, Value], offset: int
+    source: Value, copy: Copy, target: Value, span: Span, framed: dict[Value, Value], offset: int
 ) -> Part:
     def shifted(start: Shape, value: Value) -> Shape:
         dim = span.dims.get(value)

@@ -7,50 +7,27 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from autopar.exchange.device import neutral
 from autopar.exchange.routing import Copy
-from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op, Program, Value
 from autopar.rules.boxes import Splice
+from autopar.spmd.geometry import Window
 from autopar.spmd.rewriter import Rewriter
-
-_PADDED_WITH: dict[str, Reduction] = {
-    "conv_general_dilated": "sum",
-    "reduce_window_sum": "sum",
-    "reduce_window_max": "max",
-    "reduce_window_min": "min",
-}
-
-
-class _Slides(NamedTuple):
-    """Each list has one entry for each of the op's pairs of paddings."""
-
-    operand_dims: Sequence[int]
-    result_dims: Sequence[int]
-    dilations: Sequence[int]
-
-
-def _slides(op: Op) -> _Slides:
-    if op.name == "conv_general_dilated":
-        x_dims, _, y_dims = op.params["dimension_numbers"]
-        return _Slides(x_dims[2:], y_dims[2:], op.params["lhs_dilation"])
-    dims = range(op.results[0].ndim)
-    return _Slides(dims, dims, op.params["base_dilation"])
 
 
 def fold_into_padding(block: Program, rewriter: Rewriter) -> None:
-    def is_windowed(op: Op) -> bool:
-        return op.name in _PADDED_WITH and rewriter.may_restate(op)
+    def window_of(op: Op) -> Window | None:
+        describe = rewriter.meaning(op).window
+        return describe(op) if describe and rewriter.may_restate(op) else None
 
     uses = Counter(value for op in block.ops for value in op.operands) + Counter(block.outputs)
     for index, op in enumerate(block.ops):
-        if is_windowed(op):
-            _fold_pad(op, rewriter)
-        elif op.operands and (maker := op.operands[0].producer) and is_windowed(maker):
-            cropped = _fold_crop(maker, op, rewriter) if uses[op.operands[0]] == 1 else None
-            block.ops[index] = cropped or op
+        maker = op.operands[0].producer if op.operands and uses[op.operands[0]] == 1 else None
+        if window := window_of(op):
+            _fold_pad(op, window, rewriter)
+        elif maker and (window := window_of(maker)):
+            block.ops[index] = _fold_crop(maker, window, op, rewriter) or op
 
 
 def _one_box(op: Op | None, rewriter: Rewriter) -> tuple[Value, Copy, Value | None] | None:
@@ -66,44 +43,43 @@ def _margins(value: Value, start: Sequence[int], copy: Copy) -> list[tuple[int, 
     return [(a, n - a - k) for a, n, k in zip(start, value.shape, copy.size, strict=True)]
 
 
-def _fold_pad(op: Op, rewriter: Rewriter) -> None:
-    padded, slides = op.operands[0], _slides(op)
+def _fold_pad(op: Op, window: Window, rewriter: Rewriter) -> None:
+    padded = op.operands[0]
     if not (box := _one_box(padded.producer, rewriter)):
         return
     x, copy, fill = box
-    if fill and rewriter.scalar(fill) != neutral(_PADDED_WITH[op.name], x.dtype):
+    if fill and rewriter.scalar(fill) != neutral(window.pads_for, x.dtype):
         return
     added, dropped = _margins(padded, copy.target_start, copy), _margins(x, copy.source_start, copy)
     changed = [dim for dim in range(x.ndim) if any(added[dim] + dropped[dim])]
     helps = any(rewriter.divides_better(x.shape[dim], padded.shape[dim]) for dim in changed)
-    if not helps or not set(changed) <= set(slides.operand_dims):
+    if not helps or not set(changed) <= set(window.operand_dims):
         return
     padding = []
-    for dim, step, own in zip(
-        slides.operand_dims, slides.dilations, op.params["padding"], strict=True
-    ):
+    for dim, step, own in zip(window.operand_dims, window.dilations, window.padding, strict=True):
         sides = list(zip(own, added[dim], dropped[dim], strict=True))
         if any(less and (more or width > 0) for width, more, less in sides):
             return  # padding would uncover what was dropped
-        padding.append(tuple(width + (more - less) * step for width, more, less in sides))
-    op.operands[0], op.params = x, op.params | {"padding": tuple(padding)}
+        low, high = (width + (more - less) * step for width, more, less in sides)
+        padding.append((low, high))
+    op.operands[0], op.params = x, op.params | window.params(tuple(padding))
 
 
-def _fold_crop(op: Op, crop: Op, rewriter: Rewriter) -> Op | None:
-    box, slides = _one_box(crop, rewriter), _slides(op)
+def _fold_crop(op: Op, window: Window, crop: Op, rewriter: Rewriter) -> Op | None:
+    box = _one_box(crop, rewriter)
     if not box or box[0] is not op.results[0] or box[1].size != crop.results[0].shape:
         return None
     (y,), copy = op.results, box[1]
     dropped = _margins(y, copy.source_start, copy)
     changed = [dim for dim in range(y.ndim) if any(dropped[dim])]
     helps = any(rewriter.divides_better(copy.size[dim], y.shape[dim]) for dim in changed)
-    if not helps or not set(changed) <= set(slides.result_dims):
+    if not helps or not set(changed) <= set(window.result_dims):
         return None
-    rows = zip(slides.result_dims, op.params["window_strides"], op.params["padding"], strict=True)
+    rows = zip(window.result_dims, window.strides, window.padding, strict=True)
     padding = tuple(
         (low - dropped[dim][0] * stride, high - dropped[dim][1] * stride)
         for dim, stride, (low, high) in rows
     )
     cropped = op.copy(list(op.operands), crop.results)
-    cropped.params = op.params | {"padding": padding}
+    cropped.params = op.params | window.params(padding)
     return cropped

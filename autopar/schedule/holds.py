@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from autopar.program.ir import Op, Program, Value
+from autopar.spmd.examples import example
 from autopar.spmd.graph import Graph
 from autopar.spmd.rule import CarriesRule, Rule, RuleTable, builtin
 from autopar.spmd.signature import batched
@@ -14,7 +15,7 @@ class _Hold(CarriesRule):
     """The op that keeps a value from the forward pass for the backward pass."""
 
     rule = builtin(
-        "... -> ...",
+        example("8 -> 8"),
         lambda op: batched(op, op.results[0].ndim),
         local=lambda _, x: x,
         aliases=True,

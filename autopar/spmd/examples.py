@@ -1,4 +1,4 @@
-"""Makes one op from shapes and attributes, so that its rule can be asked without a program."""
+"""Makes one op from shapes and attributes, so that its rule can be asked or shown."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,11 +18,44 @@ from autopar.errors import AutoparError
 from autopar.layouts.layout import Shape
 from autopar.layouts.mesh import MeshShape
 from autopar.program.builder import Builder
-from autopar.program.ir import Op, Origin, Value
+from autopar.program.ir import Op, Origin, Program, Value
 from autopar.spmd.notation import REST, Notation, solve_sizes
 
 _GUESSES = (np.float32, np.int32, np.bool_, np.complex64, np.uint32)  # for a bare shape, in order
 _MOST_MIXTURES = 64
+
+
+@dataclass(frozen=True)
+class Example:
+    """A typical op, from which its rule's notation is derived. It is never run."""
+
+    shapes: str
+    params: tuple[tuple[str, Any], ...]
+    dtype: Any
+    regions: tuple[str, ...]
+
+    def __call__(self, name: str) -> Op:
+        dtype = (
+            jax.random.key_dtype("threefry2x32") if self.dtype == "key" else np.dtype(self.dtype)
+        )
+
+        def sides(shapes: str) -> Iterator[list[Value]]:
+            for side in shapes.split("->"):
+                arrays = side.split(",") if side.strip() else []
+                yield [
+                    Value(tuple(map(int, array.strip(" ()").split())), dtype) for array in arrays
+                ]
+
+        regions = tuple(Program(xs, [], ys) for xs, ys in map(sides, self.regions))
+        operands, results = sides(self.shapes)
+        return Op(name, operands, results, dict(self.params), regions=regions)
+
+
+def example(
+    shapes: str, /, *, of: Any = np.float32, regions: Sequence[str] = (), **params: Any
+) -> Example:
+    """`shapes` and each region's are as in "8 4, 4 -> ()". All arrays are `of` one dtype."""
+    return Example(shapes, tuple(params.items()), of, tuple(regions))
 
 
 def shape_of(given: Any) -> Shape:

@@ -11,7 +11,7 @@ from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin
 from autopar.program.ir import Op, Program, Value
 from autopar.spmd.placement import Placement
-from autopar.spmd.rule import FALLBACK, OpTraits, Port, RuleTable, Slot, signature_of
+from autopar.spmd.rule import FALLBACK, OpTraits, Port, RuleTable, Slot, signature_of, value_at
 from autopar.spmd.signature import Dims, Signature, signature
 from autopar.spmd.site import Site
 
@@ -141,7 +141,7 @@ class Graph:
         self, role: Literal["port", "argument", "result"], port: Port, op: Op, trips: float
     ) -> None:
         # Assigned, not passed to Op(), so that the values keep their true producers.
-        op.operands = [_read(slot) for slot in port.sources]
+        op.operands = [value_at(slot) for slot in port.sources]
         op.results = list(port.targets)
         key = (op.kind(), len(op.operands), port.reduced)
         if key not in self._kinds:
@@ -160,11 +160,6 @@ class Graph:
         for position, value in enumerate(node.op.results):
             self.made_by[value] = End(node, position)
             self.used_by.setdefault(value, [])
-
-
-def _read(slot: Slot) -> Value:
-    owner, position = slot
-    return (owner.operands if isinstance(owner, Op) else owner.outputs)[position]
 
 
 def _through(op: Op, port: Port) -> Signature:

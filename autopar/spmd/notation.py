@@ -39,6 +39,8 @@ def parse(text: str) -> Notation:
 
 
 def _pattern(part: str, text: str) -> Pattern:
+    if part.strip() == "()":
+        return ()
     if _DIMENSION.sub("", part).strip():
         raise AutoparError(
             f"The rule {text!r} has a dimension that cannot be read in {part.strip()!r}. Write a "
@@ -59,14 +61,18 @@ def apply(
     linear: Sequence[Sequence[int]],
 ) -> Signature:
     """The Signature of an op with these shapes. A factor that a result lacks is summed there."""
-    if (len(notation.operands), len(notation.results)) != (len(op.operands), len(op.results)):
+    operands, results = (  # a side that is blank is one scalar, or nothing
+        () if patterns == ((),) and not values else patterns
+        for patterns, values in ((notation.operands, op.operands), (notation.results, op.results))
+    )
+    if (len(operands), len(results)) != (len(op.operands), len(op.results)):
         raise AutoparError(
             f"The rule {notation.text!r} has {len(notation.operands)} operands and "
             f"{len(notation.results)} results, but {op} has {len(op.operands)} and "
             f"{len(op.results)}. Describe each array, separated by commas."
         )
     values = [*op.operands, *op.results]
-    patterns = [*notation.operands, *notation.results]
+    patterns = [*operands, *results]
     arrays = [_spell_out(p, v, notation, op) for p, v in zip(patterns, values, strict=True)]
     sizes = _sizes(arrays, values, notation, op)
 

@@ -16,11 +16,13 @@ from autopar.layouts.mesh import MeshShape
 from autopar.program.builder import Builder
 from autopar.program.ir import Op, Origin, Value
 from autopar.program.promotion import standard_promotion
+from autopar.spmd.geometry import Boxes
 from autopar.spmd.signature import Signature, can_be_summed
 
 if TYPE_CHECKING:
     from autopar.spmd.rule import OpTraits, RuleTable
 
+SPLICE = "splice"  # the op that rewrites make of any copies of boxes
 _LARGEST_CONSTANT = 2**22  # elements
 _WITHOUT_EFFECT = ("sharding", "out_sharding", "weak_type")  # on the contents of a result
 
@@ -29,6 +31,7 @@ class Rewriter(Builder):
     def __init__(self, mesh: MeshShape, rules: RuleTable, constants: Mapping[Value, Any]) -> None:
         super().__init__(mesh)
         self._rules = rules
+        self._can_splice = SPLICE in rules and rules[SPLICE].is_builtin
         self.uses: Counter[Value] = Counter()  # in the block as it was traced
         self._constants: dict[Value, np.ndarray | None] = dict(constants)
         self.revisit: Callable[[Op], list[Value]] | None = None  # adds an op, or its rewrite
@@ -50,15 +53,21 @@ class Rewriter(Builder):
     def traits(self, op: Op) -> OpTraits:
         return self._rules.rule_for(op).traits
 
+    def meaning(self, op: Op) -> OpTraits:
+        """The traits that say what an op computes, which only its own built-in rule can."""
+        return self._rules.meaning_of(op)
+
+    def boxes(self, op: Op) -> Boxes | None:
+        describe = self.meaning(op).boxes
+        return describe(op) if describe else None
+
     def signature(self, op: Op) -> Signature:
         return self._rules.signature_for(op)
 
     def may_restate(self, op: Op) -> bool:
         """Whether an op may be folded into a splice: the user has neither pinned it, nor taken or
         replaced its rule, and its type has the zeros with which a splice starts."""
-        rules = self._rules
-        untouched = op.name in rules and rules.rule_for(op) is rules[op.name]
-        if not (untouched and rules[op.name].is_builtin and "splice" in rules):
+        if not (self._can_splice and self.meaning(op).derive):
             return False
         return not op.result_pin and all(map(can_be_summed, op.results))
 
@@ -76,7 +85,7 @@ class Rewriter(Builder):
         while pending:  # not recursive: a chain of index arithmetic can be long
             top = pending[-1]
             op = top.producer
-            evaluate = self.traits(op).evaluate if op and _is_worth_knowing(top) else None
+            evaluate = self.meaning(op).evaluate if op and _is_worth_knowing(top) else None
             if top in known:
                 pending.pop()
             elif op is None or evaluate is None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
+import copy
 import difflib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from jax.sharding import PartitionSpec
@@ -17,9 +18,10 @@ from autopar.layouts.layout import Layout, Reduction
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.program.ir import Op, Program, Value
 from autopar.program.names import ForeignName
-from autopar.spmd import examples, inference, notation
+from autopar.spmd import examples, inference, notation, printing
+from autopar.spmd.geometry import Boxes, Window
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.signature import Signature, whole_signature
+from autopar.spmd.signature import Label, Signature, signature, whole_signature
 from autopar.spmd.site import Site
 
 Slot = tuple[Op | Program, int]  # an operand of an op, or an output of a region
@@ -50,6 +52,7 @@ class OpTraits(NamedTuple):
     """What a built-in rule can say beyond its notation."""
 
     derive: Callable[[Op], Signature] | None = None  # when dimensions depend on attributes
+    example: Callable[[str], Op] | None = None  # a typical op of this name, to show the rule by
     local: Callable[..., Any] | None = None  # (site, *operands); by default the op itself
     exchange: Callable[[Site], list[Transfer]] | None = None  # what `local` sends
     allows: Callable[[Site], bool] | None = None  # limits that the factors cannot express
@@ -57,7 +60,10 @@ class OpTraits(NamedTuple):
     # Bytes that one device of a platform holds while the op runs, beyond operands and results.
     scratch: Callable[[Site, str], int] | None = None
     rewrite: Rewrite | None = None  # to a form that splits better
-    passes: tuple[Callable[[Program, Rewriter], None], ...] = ()  # rewrites of a whole block
+    boxes: Callable[[Op], Boxes | None] | None = None  # if it only copies boxes
+    window: Callable[[Op], Window] | None = None  # if it pads its operand for a sliding window
+    # If its result is its operand's elements in their order: the dimensions that repeat them.
+    repeats: Callable[[Op], Sequence[int] | None] | None = None
     padding: Padding | None = None
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
@@ -73,6 +79,19 @@ class OpTraits(NamedTuple):
     fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory
 
 
+class _Notation:
+    """A Rule's field, which for a built-in rule is derived only when it is read."""
+
+    def __get__(self, rule: Rule | None, owner: type | None = None) -> str:
+        if rule is None:
+            raise AttributeError("notation")  # which tells dataclass that there is no default
+        written: str = vars(rule)["notation"]
+        return printing.form_of(_typical_signature(rule)) if rule.traits.example else written
+
+    def __set__(self, rule: Rule, text: str) -> None:
+        vars(rule)["notation"] = text
+
+
 @dataclass(frozen=True)
 class Rule:
     """How an op may be split, in einsum-like factors.
@@ -86,7 +105,7 @@ class Rule:
     is jointly linear, so that their partial sums pass through it unreduced.
     """
 
-    notation: str
+    notation: _Notation = _Notation()
     _: KW_ONLY
     whole: Sequence[str] = ()
     reduce: Mapping[str, Reduction] = field(default_factory=dict, hash=False)
@@ -101,7 +120,7 @@ class Rule:
         groups = ((group,) if isinstance(group, int) else tuple(group) for group in self.linear)
         object.__setattr__(self, "whole", tuple(whole))
         object.__setattr__(self, "linear", tuple(groups))
-        object.__setattr__(self, "reduce", _Frozen(self.reduce))
+        object.__setattr__(self, "reduce", MappingProxyType(dict(self.reduce)))
         if self.is_builtin:
             return
         parsed = notation.parse(self.notation)
@@ -113,9 +132,15 @@ class Rule:
         if any(not 0 <= i < len(parsed.operands) for group in self.linear for i in group):
             raise AutoparError(f"linear={self.linear} names an operand that {self} does not have.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"reduce": dict(self.reduce)}  # a mapping proxy cannot be pickled
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, reduce=MappingProxyType(state["reduce"]))
+
     @property
     def is_builtin(self) -> bool:
-        """Whether code derives its factors, and its notation only shows their form."""
+        """Whether code derives its factors, and its notation shows them for a typical op."""
         return bool(self.traits.derive or self.traits.ports)
 
     def infer(
@@ -147,44 +172,63 @@ class Rule:
         return inference.ask(op, signature_of(self, op), traits, mesh, shapes)
 
     def __repr__(self) -> str:
+        if self.traits.example:
+            return printing.described(_typical_signature(self))
         notes = [f"{name}: whole" for name in self.whole]
         notes += [f"{name}: {how}" for name, how in self.reduce.items()]
-        if self.linear:
-            notes.append(
-                "linear " + "; ".join(f"in {' + '.join(map(str, g))}" for g in self.linear)
-            )
-        return self.notation + (f"  [{', '.join(notes)}]" if notes else "")
+        return printing.with_notes(self.notation, notes, self.linear)
 
 
-def builtin(notation: str, derive: Callable[[Op], Signature] | None, **traits: Any) -> Rule:
-    """A rule whose exact Signature depends on the op's attributes; `notation` shows its form."""
-    return Rule(notation, traits=OpTraits(derive, **traits))
+def builtin(
+    example: Callable[[str], Op], derive: Callable[[Op], Signature] | None, **traits: Any
+) -> Rule:
+    """A rule whose Signature depends on the op's attributes, and is shown for `example`."""
+    return Rule("", traits=OpTraits(derive, example, **traits))
+
+
+def _typical_signature(rule: Rule) -> Signature:
+    assert rule.traits.example is not None
+    return signature_of(rule, rule.traits.example(rule.first_name))
 
 
 def signature_of(rule: Rule, op: Op) -> Signature:
     if rule.traits.derive:
         return rule.traits.derive(op)
+    if rule.traits.ports:
+        return _through_ports(op, rule.traits.ports(op))
     return notation.apply(notation.parse(rule.notation), op, rule.whole, rule.reduce, rule.linear)
 
 
-class _Frozen(Mapping[str, Any]):
-    def __init__(self, items: Mapping[str, Any]) -> None:
-        self._items = dict(items)
-
-    def __getitem__(self, name: str) -> Any:
-        return self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-
-FALLBACK = builtin("_ -> _", whole_signature)
+def _through_ports(op: Op, ports: Sequence[Port]) -> Signature:
+    """Arrays share factors if they share a port. An extra dimension is a scan's stack."""
+    labels: dict[Slot | Value, list[Label]] = {}
+    for number, port in enumerate(ports):
+        arrays: dict[Slot | Value, Value] = {slot: value_at(slot) for slot in port.sources}
+        arrays.update(zip(port.targets, port.targets, strict=True))
+        rank = min(value.ndim for value in arrays.values())
+        for end, value in arrays.items():
+            labels[end] = [None] * (value.ndim - rank) + [(number, dim) for dim in range(rank)]
+    operands = [labels[op, position] for position in range(len(op.operands))]
+    return signature(op, operands, [labels[result] for result in op.results])
 
 
-class RuleTable(_Frozen, Mapping[str, Rule]):
+def value_at(slot: Slot) -> Value:
+    owner, position = slot
+    return (owner.operands if isinstance(owner, Op) else owner.outputs)[position]
+
+
+def _named(rule: Rule, name: str) -> Rule:
+    if rule.name != name:
+        rule = copy.copy(rule)  # `replace` would read, and so derive, the notation
+        vars(rule).update(name=name, first_name=rule.first_name or name)
+    return rule
+
+
+_NO_TRAITS = OpTraits()
+FALLBACK = builtin(examples.example("8 -> 8"), whole_signature)
+
+
+class RuleTable(Mapping[str, Rule]):
     """An immutable mapping from op name to Rule."""
 
     def __init__(self, rules: Mapping[str, Rule]) -> None:
@@ -193,21 +237,20 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
         for name, rule in rules.items():
             if not isinstance(rule, Rule):
                 raise AutoparError(f"The rule for {name!r} is {rule!r}. Wrap it in ap.Rule(...).")
-        named = {
-            name: rule
-            if rule.name == name
-            else dataclasses.replace(rule, name=name, first_name=rule.first_name or name)
-            for name, rule in rules.items()
-        }
-        super().__init__(named)
+        self._items = {name: _named(rule, name) for name, rule in rules.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
 
     def __getitem__(self, name: str) -> Rule:
         if name not in self._items:
             close = difflib.get_close_matches(str(name), self._items)
             hint = f"Did you mean {' or '.join(close)}?" if close else "`autopar rules` lists them."
             raise UnknownOp(f"There is no rule for an op named {name!r}. {hint}")
-        rule: Rule = self._items[name]
-        return rule
+        return self._items[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._items
@@ -218,7 +261,7 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
             return definition.rule_in(self, op)
         if isinstance(op.name, ForeignName):
             return self.users_rule(str(op.name)) or FALLBACK
-        rule: Rule = self._items.get(op.name, FALLBACK)
+        rule = self._items.get(op.name, FALLBACK)
         if (op.regions or op.primitive is None) and (rule is FALLBACK or not rule.is_builtin):
             raise AutoparError(
                 f"{op} cannot run without its built-in rule. Start from the built-in table, as in "
@@ -226,9 +269,15 @@ class RuleTable(_Frozen, Mapping[str, Rule]):
             )
         return rule
 
+    def meaning_of(self, op: Op) -> OpTraits:
+        """The traits of the op's own built-in rule, or none. A rule that was lent to another op
+        says how that op splits, but not what it computes."""
+        rule = self.rule_for(op)
+        return rule.traits if op.name == rule.first_name else _NO_TRAITS
+
     def users_rule(self, name: str) -> Rule | None:
         """The rule for a user's op of this name, which is never that of a built-in namesake."""
-        rule: Rule | None = self._items.get(name)
+        rule = self._items.get(name)
         return None if rule and rule.is_builtin and rule.first_name == name else rule
 
     def signature_for(self, op: Op) -> Signature:

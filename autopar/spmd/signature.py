@@ -50,24 +50,6 @@ class Signature(NamedTuple):
     flops: float = 0.0  # of a matmul, convolution or attention; 0 for ops bound by memory
     row_major: bool = True  # a minor factor can split only once the major ones are split fully
 
-    def __str__(self) -> str:
-        names = [
-            factor.name if isinstance(factor.name, str) else f"d{factor.name}"
-            for factor in self.factors
-        ]
-
-        def array(dims: Dims) -> str:
-            groups = (" ".join(names[f] for f in dim) or "_" for dim in dims)
-            return " ".join(f"({group})" if " " in group else group for group in groups)
-
-        sides = (", ".join(map(array, side)) for side in (self.operands, self.results))
-        notes = [
-            f"{name}: {'exchange' if f.split.exchange else f.split.reduction}"
-            for name, f in zip(names, self.factors, strict=True)
-            if f.split != FREE
-        ]
-        return " -> ".join(sides) + (f"  [{', '.join(notes)}]" if notes else "")
-
 
 def signature(
     op: Op,

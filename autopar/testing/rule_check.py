@@ -28,6 +28,7 @@ from autopar.program.trace import trace
 from autopar.rules import RULES
 from autopar.spmd.graph import Boundary, Graph, Node
 from autopar.spmd.placement import every_placement, idle_choice, place
+from autopar.spmd.printing import described
 from autopar.spmd.rule import Rule, RuleTable
 from autopar.spmd.site import Site
 from autopar.testing.compare import difference
@@ -54,7 +55,7 @@ class _Trial(NamedTuple):
         operands = ", ".join(map(str, placement.operands))
         results = ", ".join(map(str, placement.results))
         return AssertionError(
-            f"The rule of {self.node.op} ({self.node.signature}) is wrong for "
+            f"The rule of {self.node.op} ({described(self.node.signature)}) is wrong for "
             f"{operands} -> {results}: {what}."
         )
 

@@ -6,19 +6,18 @@ Their intermediate sizes (n - 1, n + 2) seldom divide by the mesh, and each link
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from jax import Array, lax
 
 from autopar.exchange.routing import Copy
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Program, Value
-from autopar.rules.boxes import Part, Splice, all_of, as_shape, boxes_of, moved_dims, with_entry
+from autopar.program.ir import Op, Value
+from autopar.rules.boxes import Part, Splice, all_of, as_shape, moved_dims, with_entry
 from autopar.spmd.rewriter import Rewriter
 
 _MOST_COPIES = 32  # in one splice
-_MOST_SIBLINGS = 27  # a stencil in three dimensions
+_MOST_STEPS = 16  # that one op looks back along a chain, so that a long chain takes linear time
 _MOST_ROWS = 4  # that are reversed or repeated one by one, as reflecting and edge pads do
 
 
@@ -28,7 +27,9 @@ def fuse(op: Op, rewriter: Rewriter) -> list[Value] | None:
     if splice is None or len(op.results) > 1:
         return None
     (result,), fused = op.results, op
-    while (deeper := _read_through(fused, splice, rewriter)) is not None:
+    for _ in range(_MOST_STEPS):
+        if (deeper := _read_through(fused, splice, rewriter)) is None:
+            break
         splice = deeper
         fused = splice.making([result.like()], op.origin)
     if (
@@ -46,8 +47,8 @@ def _read_through(op: Op, splice: Splice, rewriter: Rewriter) -> Splice | None:
     parts: list[Part] = []
     fill, deeper = splice.fill, False
     for source, copy in splice.parts:
-        inner = _traced(source, rewriter)
-        if inner and _belongs(op, source, inner) and len({fill, inner.fill} - {None}) < 2:
+        inner = traced(source, rewriter)
+        if inner and _belongs(op, source, inner, rewriter) and len({fill, inner.fill} - {None}) < 2:
             parts += [(x, both) for x, first in inner.parts if (both := _composed(first, copy))]
             fill, deeper = fill or inner.fill, True
         else:
@@ -55,9 +56,9 @@ def _read_through(op: Op, splice: Splice, rewriter: Rewriter) -> Splice | None:
     return Splice(parts, fill) if deeper and 0 < len(parts) <= _MOST_COPIES else None
 
 
-def _belongs(op: Op, source: Value, inner: Splice) -> bool:
+def _belongs(op: Op, source: Value, inner: Splice, rewriter: Rewriter) -> bool:
     """Whether the maker of `source` works along the same dimensions as `op`, or both only shift."""
-    boxes, shape = boxes_of(op), op.results[0].shape
+    boxes, shape = rewriter.boxes(op), op.results[0].shape
     assert boxes is not None
     if all(x.shape == source.shape == shape for x, _ in inner.parts):
         return True
@@ -68,52 +69,45 @@ def _belongs(op: Op, source: Value, inner: Splice) -> bool:
     )
 
 
-def _traced(value: Value, rewriter: Rewriter) -> Splice | None:
+def traced(value: Value, rewriter: Rewriter) -> Splice | None:
     """How `value` is put together from other arrays."""
-    if (op := value.producer) is None or not rewriter.may_restate(op):
+    if (op := value.producer) is None:
         return None
     if splice := Splice.of(op, rewriter):
         parts = [(x, copy) for x, copy in splice.parts if op.results[copy.target] is value]
         return splice._replace(parts=parts)
-    if op.name == "rev":
-        return _reversed_rows(op, rewriter)
+    if dims := reversed_dims(op, rewriter):
+        (x,), count = op.operands, value.shape[dims[0]]
+        is_short = len(dims) == 1 and 0 < count <= _MOST_ROWS
+        return _rows(x, dims[0], range(count)[::-1]) if is_short else None
     return _repeated_row(value, rewriter)
 
 
-def _reversed_rows(op: Op, rewriter: Rewriter) -> Splice | None:
-    (x,), dims = op.operands, op.params["dimensions"]
-    if len(dims) != 1 or not 0 < x.shape[dims[0]] <= _MOST_ROWS:
-        return None
-    rows = range(x.shape[dims[0]])
-    return _traced(x, rewriter) if len(rows) == 1 else _rows(x, dims[0], rows[::-1])
+def reversed_dims(op: Op | None, rewriter: Rewriter) -> tuple[int, ...]:
+    """The dimensions along which an op reverses its one operand, if it may be restated."""
+    if op is None or len(op.operands) != 1 or len(op.results) != 1:
+        return ()
+    boxes = rewriter.boxes(op)
+    return boxes.mirrored if boxes and rewriter.may_restate(op) else ()
 
 
 def _repeated_row(value: Value, rewriter: Rewriter) -> Splice | None:
     """Follows reshapes and at most one broadcast back to a row that was cut from an array."""
     row, before = value, None  # how many elements precede the dimension that the broadcast widens
-    while (op := row.producer) and rewriter.may_restate(op) and not boxes_of(op):
-        if op.name == "broadcast_in_dim" and op.operands[0].size != row.size:
-            sizes = dict(zip(op.params["broadcast_dimensions"], op.operands[0].shape, strict=True))
-            wide = [dim for dim, size in enumerate(row.shape) if size != sizes.get(dim, 1)]
-            if before is not None or len(wide) > 1:
-                return None
-            before = math.prod(row.shape[: wide[0]])
-        if not _keeps_order(op):
+    for _ in range(_MOST_STEPS):
+        op = row.producer
+        if not (op and (repeats := rewriter.meaning(op).repeats) and rewriter.may_restate(op)):
+            break
+        if (wide := repeats(op)) is None or len(wide) + (before is not None) > 1:
             return None
-        row = op.operands[0]
+        row, before = op.operands[0], math.prod(row.shape[: wide[0]]) if wide else before
     if row is value or row.ndim != value.ndim or not Splice.of(row.producer, rewriter):
         return None
     for dim, count in enumerate(value.shape):
         fits = with_entry(value.shape, dim, 1) == row.shape and 0 < count <= _MOST_ROWS
         if fits and before in (None, math.prod(row.shape[:dim])):
-            return _traced(row, rewriter) if count == 1 else _rows(row, dim, [0] * count)
+            return traced(row, rewriter) if count == 1 else _rows(row, dim, [0] * count)
     return None
-
-
-def _keeps_order(op: Op) -> bool:
-    if op.name == "broadcast_in_dim":
-        return list(dims := op.params["broadcast_dimensions"]) == sorted(dims)
-    return op.name == "squeeze" or (op.name == "reshape" and op.params["dimensions"] is None)
 
 
 def _rows(x: Value, dim: int, order: Sequence[int]) -> Splice:
@@ -156,78 +150,18 @@ def overwrite(op: Op, rewriter: Rewriter, x: Value, update: Value, start: Shape)
     return spliced(op, rewriter, parts)
 
 
-def is_periodic(op: Op, dim: int) -> bool:
-    """Whether a strided slice or an interior pad does the same to every block of a dimension."""
-    old, new = op.operands[0].shape[dim], op.results[0].shape[dim]
-    if op.name == "slice":
-        return bool(old == new * op.params["strides"][dim])
-    low, high, interior = op.params["padding_config"][dim]
-    return bool(min(low, high) >= 0 and low + high == interior)
-
-
-def fuse_or_unstride(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    """A slice or pad with strides becomes two: one that is periodic, and one that copies a box."""
-    if boxes_of(op) or not op.results[0].size or not op.operands[0].size:
-        return fuse(op, rewriter)
-    if not rewriter.may_restate(op) or all(is_periodic(op, d) for d in range(op.results[0].ndim)):
-        return None
-    return (_unstride_slice if op.name == "slice" else _unstride_pad)(op, rewriter)
-
-
-def _unstride_slice(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    (x,), (y,), strides = op.operands, op.results, op.params["strides"]
-    start = np.array(op.params["start_indices"])
-    crop = _traced(x, rewriter)
-    if crop and [copy.size for _, copy in crop.parts] == [x.shape]:  # stride over the uncut array
-        ((x, copy),) = crop.parts
-        start += copy.source_start
-    skipped, phase = np.divmod(start, strides)
-    if np.remainder(x.shape, strides).any():
-        return None
-
-    def in_two_steps(x: Array) -> Array:
-        periodic = lax.slice(x, as_shape(phase), x.shape, strides)
-        return lax.slice(periodic, as_shape(skipped), as_shape(skipped + y.shape))
-
-    return rewriter.call(in_two_steps, [x], op.origin)
-
-
-def _unstride_pad(op: Op, rewriter: Rewriter) -> list[Value]:
-    """The step in between gets whichever size the mesh divides better."""
-    before, periodic, after = [], [], []
-    sizes = zip(op.operands[0].shape, op.results[0].shape, strict=True)
-    for (old, new), (low, high, interior) in zip(sizes, op.params["padding_config"], strict=True):
-        period = interior + 1
-        skipped, phase = divmod(low, period)
-        periodic.append((phase, interior - phase, interior))
-        if new % period == 0 and rewriter.divides_better(new // period, old):
-            before.append((skipped, new // period - old - skipped, 0))
-            after.append((0, 0, 0))
-        else:
-            before.append((0, 0, 0))
-            after.append((low - phase, high - interior + phase, 0))
-
-    def in_steps(x: Array, fill: Array) -> Array:
-        for widths in (before, periodic, after):
-            x = lax.pad(x, fill, widths) if np.any(widths) else x
-        return x
-
-    return rewriter.call(in_steps, op.operands, op.origin)
-
-
 def cancel_reversals(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    inner = op.operands[0].producer
-    if inner and inner.name == op.name and rewriter.may_restate(inner):
-        undone = set(inner.params["dimensions"]) == set(op.params["dimensions"])
-        return inner.operands if undone else None
-    return None
+    """A reversal of single rows does nothing, and one may undo another."""
+    (x,), dims = op.operands, reversed_dims(op, rewriter)
+    if dims and all(x.shape[dim] == 1 for dim in dims):
+        return [x]
+    undone = dims and set(reversed_dims(x.producer, rewriter)) == set(dims)
+    return x.producer.operands if x.producer and undone else None
 
 
 def join_disjoint(op: Op, rewriter: Rewriter) -> list[Value] | None:
     """A sum of zero-padded arrays that do not overlap is a splice. Slices have such gradients."""
-    addends = [
-        _traced(x, rewriter) if x.shape == op.results[0].shape else None for x in op.operands
-    ]
+    addends = [traced(x, rewriter) if x.shape == op.results[0].shape else None for x in op.operands]
     parts: list[Part] = []
     for addend in addends:
         if not addend or not addend.fill or rewriter.scalar(addend.fill) != 0:
@@ -242,39 +176,3 @@ def join_disjoint(op: Op, rewriter: Rewriter) -> list[Value] | None:
     if len(parts) > _MOST_COPIES or not rewriter.may_restate(op):
         return None
     return rewriter.add(Splice(parts, fill).making([op.results[0].like()], op.origin))
-
-
-def merge_siblings(block: Program, rewriter: Rewriter) -> None:
-    """Shifts of one array, or a few wide cuts from it, become one op.
-
-    A halo that several need is then sent once, and their messages share permutes.
-    """
-    groups: dict[Hashable, list[tuple[Op, Splice]]] = {}
-    for op in block.ops:
-        if (splice := Splice.of(op, rewriter)) and (kind := _sibling_kind(op, splice, rewriter)):
-            key = (kind, splice.parts[0][0], splice.fill, op.origin.backward, op.origin.manual)
-            groups.setdefault(key, []).append((op, splice))
-    replaced: dict[Op, Op | None] = {}
-    for group in groups.values():
-        (first, splice), results = group[0], [op.results[0] for op, _ in group]
-        if 1 < len(group) <= _MOST_SIBLINGS:
-            parts = [
-                (x, copy._replace(target=target))
-                for target, (_, sibling) in enumerate(group)
-                for x, copy in sibling.parts
-            ]
-            replaced |= {op: None for op, _ in group}
-            replaced[first] = Splice(parts, splice.fill).making(results, first.origin)
-    block.ops = [kept for op in block.ops if (kept := replaced.get(op, op))]
-
-
-def _sibling_kind(op: Op, splice: Splice, rewriter: Rewriter) -> Hashable:
-    """Equal for splices of one array that may be merged, and None if this one stays alone."""
-    source, result = splice.parts[0][0], op.results[0]
-    if len(op.results) > 1 or any(x is not source for x, _ in splice.parts):
-        return None
-    cut = tuple(dim for dim, size in enumerate(result.shape) if size != source.shape[dim])
-    if not cut:
-        return "shift"
-    is_wide = all(rewriter.divides_better(result.shape[dim], 1) for dim in cut)
-    return cut if is_wide and not splice.fill else None

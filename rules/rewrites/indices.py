@@ -13,7 +13,7 @@ from autopar.exchange.routing import Copy
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op, Value
 from autopar.rules.access import Access, slices_of, window_of
-from autopar.rules.boxes import as_shape, with_entry
+from autopar.rules.boxes import Splice, as_shape, with_entry
 from autopar.rules.rewrites.fusion import overwrite, spliced
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.signature import is_number
@@ -67,9 +67,12 @@ def _components(indices: Value, rewriter: Rewriter) -> list[np.ndarray | None]:
     """Each component of the indices, where it is a constant."""
     if (whole := rewriter.constant(indices)) is not None:
         return list(np.moveaxis(whole, -1, 0))
-    maker = indices.producer
-    if maker and maker.name == "concatenate" and maker.params["dimension"] == indices.ndim - 1:
-        return [component for part in maker.operands for component in _components(part, rewriter)]
+    if (maker := indices.producer) and (splice := Splice.of(maker, rewriter)):
+        parts = sorted(splice.parts, key=lambda part: part[1].target_start)
+        columns = all(x.shape == c.size and c.size[:-1] == indices.shape[:-1] for x, c in parts)
+        widths = [x.shape[-1] for x, _ in parts]
+        if columns and len(maker.results) == 1 < len(parts) and sum(widths) == indices.shape[-1]:
+            return [component for x, _ in parts for component in _components(x, rewriter)]
     return [None] * indices.shape[-1]
 
 

@@ -61,11 +61,11 @@ def jax_primitives():
     ours = (module for module in gc.get_objects() if isinstance(module, type(jax)))
     modules += [module for module in ours if module.__name__.startswith("jax._src.")]
     modules = [m for m in modules if not {"pallas", "mosaic"} & set(m.__name__.split("."))]
-    return {p.name for m in modules for p in list(vars(m).values()) if isinstance(p, Primitive)}
+    return {p.name: p for m in modules for p in list(vars(m).values()) if isinstance(p, Primitive)}
 
 
 def test_every_primitive_has_a_rule_or_a_reason():
-    names = jax_primitives()
+    names = set(jax_primitives())
     assert {"fft", "svd", "random_bits", "scatter-add", "stack"} <= names
     handled = {name for name in names if name in ap.RULES or has_reader(name)}
     assert not sorted(name for name in names - handled if not is_excused(name))
@@ -92,7 +92,7 @@ END_TO_END = ("Control flow", "Inside shard_map", "Callbacks")  # see the neighb
 def test_the_table_splits_every_op_that_can_be_split():
     split = {op.name for name in TABLE for op, signature in table_ops(name) if signature.factors}
     ours = {name for name in ap.RULES if name.startswith(("topk", "cum", "log_softmax", "flash"))}
-    existing = jax_primitives() | ours | {"expand", "splice"}
+    existing = set(jax_primitives()) | ours | {"expand", "splice"}
     elsewhere = {name for family in END_TO_END for name in FAMILIES[family]}
     excused = NEVER_SPLIT | NO_PUBLIC_WAY_TO_MAKE | A_LOOP_IN_OLDER_JAX | NO_VALUE_TO_COMPARE
     assert not sorted(existing & set(ap.RULES) - split - elsewhere - excused)
