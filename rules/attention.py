@@ -39,7 +39,7 @@ from autopar.ops.attention.mask import NO_KEY, mask_of
 from autopar.ops.primitive import bind, widened
 from autopar.program.ir import Op
 from autopar.spmd.examples import example
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature
 from autopar.spmd.site import Site
 
@@ -246,6 +246,7 @@ def _rule(shapes: str, call: Callable[..., Any]) -> Rule:
         exchange=_exchange,
         kernel=_kernel,
         scratch=_scratch,
+        pieces=Padding(allows=lambda op, factor: factor not in ("query", "group")),
         call=call,
     )
 

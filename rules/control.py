@@ -11,7 +11,7 @@ from jax import Array, lax
 from autopar.program import memory
 from autopar.program.ir import Op
 from autopar.spmd.examples import example
-from autopar.spmd.rule import Port, builtin
+from autopar.spmd.rule import Padding, Port, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
 
@@ -150,6 +150,7 @@ RULES = {
         _SAME,
         _same_layout,
         local=lambda site, x: x,
+        pieces=Padding(),
         aliases=True,
     ),
 }

@@ -152,6 +152,7 @@ def _gradient_rule(primitive: Any) -> Rule:
         example("4 8, 4 8 -> 4 8", axis=1),
         lambda op: _derive(op, linear=True),
         local=_gradient_local,
+        pieces=Padding(),
         exchange=_gradient_exchange,
         call=derivative_call(primitive),
     )

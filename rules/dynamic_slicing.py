@@ -14,7 +14,7 @@ from autopar.program.ir import Op, Value
 from autopar.rules.rewrites.fusion import overwrite
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.rule import builtin
+from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import PICK, Label, Signature, can_be_summed, signature
 from autopar.spmd.site import Site
 
@@ -125,6 +125,7 @@ RULES = {
         _slice,
         local=_slice_local,
         rewrite=_static_slice,
+        pieces=Padding(lambda op: {"slice_sizes": op.results[0].shape}),
         moves_data=True,
         fuses=True,
     ),
@@ -133,6 +134,9 @@ RULES = {
         _update,
         local=_update_local,
         rewrite=_static_update,
+        pieces=Padding(
+            allows=lambda op, d: d not in _cut_dims(op.results[0], op.operands[1].shape)
+        ),
         moves_data=True,
     ),
 }

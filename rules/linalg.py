@@ -13,7 +13,7 @@ from jax.lax import FftType
 from autopar.program.ir import Op, Value
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature
 from autopar.spmd.site import Site
 
@@ -106,6 +106,7 @@ RULES = {
         example("4 8 -> 4 8", fft_type=FftType.FFT, fft_lengths=(8,)),
         _fft,
         local=_fft_local,
+        pieces=Padding(),
         rewrite=_one_dimension_at_a_time,
     ),
 }

@@ -16,7 +16,7 @@ from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.program.ir import Op
 from autopar.spmd.examples import example
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, PICK, Label, Signature, signature
 from autopar.spmd.site import Site
 
@@ -92,6 +92,7 @@ def _top_rule(call: Callable[..., Any]) -> Rule:
         example("4 8 -> 4 2, 4 2", k=2, axis=1),
         _top,
         local=_top_local,
+        pieces=Padding(),
         exchange=_top_exchange,
         call=call,
     )
@@ -118,6 +119,7 @@ def pick_rule(call: Callable[..., Any]) -> Rule:
         example("4 8, 4 2 -> 4 2", axis=1),
         _pick,
         local=lambda site, t, at: site.bind(t, at - site.operand_offset(site.op.params["axis"])),
+        pieces=Padding(),
         call=call,
     )
 
@@ -152,6 +154,7 @@ RULES = {
         example("4 2, 4 2 -> 4 8", size=8, axis=1),
         _scatter_back,
         local=_scatter_back_local,
+        pieces=Padding(allows=lambda op, factor: factor != "n"),
         call=_topk_grad,
     ),
     "topk_jvp": pick_rule(derivative_call(topk_jvp_p)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from autopar.exchange.device import is_key
+from autopar.layouts.layout import Shape
 from autopar.program.context import as_written
 from autopar.program.ir import Op
 from autopar.rules.elementwise import elementwise, elementwise_signature, high_product
 from autopar.rules.shapes import common_leading_dims
 from autopar.spmd.examples import example
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
 
@@ -48,23 +49,36 @@ def _bits(op: Op) -> Signature:
 
 
 def _bits_local(site: Site, keys: Array) -> list[Array]:
-    shape, dtype = site.result_shape(), site.op.results[0].dtype
+    shape = site.result_shape()
     if shape[keys.ndim :] == site.op.params["shape"]:
         return site.bind(keys)
+    rows = [lax.iota(np.uint32, n) + jnp.uint32(site.result_offset(d)) for d, n in enumerate(shape)]
+    return _bits_at(site.op, keys, rows)
+
+
+def _bits_rows(op: Op, dim: int, own: Array, keys: Array) -> list[Array]:
+    rows = [lax.iota(np.uint32, size) for size in op.results[0].shape]
+    rows[dim] = own.astype(np.uint32)
+    return _bits_at(op, keys, rows)
+
+
+def _bits_at(op: Op, keys: Array, rows: Sequence[Array]) -> list[Array]:
+    """The part of the whole draw that has these rows of each dimension."""
+    shape, dtype = tuple(map(len, rows)), op.results[0].dtype
     data = jax.random.key_data(keys)
     key = (lax.broadcast_in_dim(data[..., i], shape, range(keys.ndim)) for i in range(2))
-    a, b = threefry2x32_p.bind(*key, *_positions(site, keys.ndim))
-    if len(site.op.results) == 2:
+    a, b = threefry2x32_p.bind(*key, *_positions(op.results[0].shape, rows, keys.ndim))
+    if len(op.results) == 2:
         return [a.astype(dtype), b.astype(dtype)]
     return [a.astype(dtype) << 32 | b if dtype == np.uint64 else (a ^ b).astype(dtype)]
 
 
-def _positions(site: Site, first_dim: int) -> tuple[Array, Array]:
-    """Each local element's row-major position in the whole draw, as high and low 32 bits."""
-    shape, whole = site.result_shape(), site.op.results[0].shape
+def _positions(whole: Shape, rows: Sequence[Array], first_dim: int) -> tuple[Array, Array]:
+    """Each element's row-major position in the whole draw, as high and low 32 bits."""
+    shape = tuple(map(len, rows))
     high = low = jnp.zeros(shape, jnp.uint32)
     for dim in range(first_dim, len(shape)):
-        index = lax.broadcasted_iota(jnp.uint32, shape, dim) + jnp.uint32(site.result_offset(dim))
+        index = lax.broadcast_in_dim(rows[dim], shape, [dim])
         stride_high, stride_low = map(np.uint32, divmod(math.prod(whole[dim + 1 :]), 2**32))
         term = index * stride_low
         low += term
@@ -85,7 +99,14 @@ def _for_keys(shapes: str, derive: Callable[[Op], Signature] = _per_key, **trait
 
 
 RULES = {
-    "random_bits": _for_keys("4 -> 4 8", _bits, local=_bits_local, fuses=True),
+    "random_bits": _for_keys(
+        "4 -> 4 8",
+        _bits,
+        local=_bits_local,
+        pieces=Padding(allows=lambda op, dim: dim in range(op.operands[0].ndim)),
+        at_rows=_bits_rows,
+        fuses=True,
+    ),
     "random_fold_in": _for_keys("4, 4 -> 4", _fold_in),
     "random_seed": _for_keys("4 -> 4"),
     "random_split": _for_keys("4 -> 4 2"),

@@ -13,6 +13,7 @@ from jax.core import Tracer
 from autopar import ops
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op
+from autopar.rules.boxes import with_entry
 from autopar.rules.contractions import absorb_transpose
 from autopar.spmd.examples import Example, example
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -81,6 +82,11 @@ def _iota_local(site: Site) -> Array:
         return site.bind(shape=site.result_shape())[0]
     index = lax.broadcasted_iota(np.int32, site.result_shape(), dim) + site.result_offset(dim)
     return index.astype(site.op.results[0].dtype)
+
+
+def _iota_rows(op: Op, dim: int, rows: Array) -> Array:
+    shape = with_entry(op.results[0].shape, dim, len(rows))
+    return lax.broadcast_in_dim(rows.astype(op.results[0].dtype), shape, [dim])
 
 
 def _iota_constant(dtype: Any, shape: Shape, dimension: int) -> np.ndarray:
@@ -156,6 +162,7 @@ RULES = {
         example("-> 8", shape=(8,), dimension=0),
         _anywhere,
         local=_iota_local,
+        at_rows=_iota_rows,
         evaluate=_iota_constant,
         padding=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]),
         **_MADE,
@@ -199,7 +206,12 @@ RULES = {
         fuses=True,
     ),
     "tile": builtin(
-        example("4 8 -> 4 16", reps=(1, 2)), _tile, local=_tile_local, moves_data=True, fuses=True
+        example("4 8 -> 4 16", reps=(1, 2)),
+        _tile,
+        local=_tile_local,
+        pieces=Padding(allows=lambda op, factor: isinstance(factor, int)),
+        moves_data=True,
+        fuses=True,
     ),
     "bitcast_convert_type": builtin(example("8 -> 8 4"), common_leading_dims, fuses=True),
 }

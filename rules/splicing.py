@@ -33,7 +33,7 @@ from autopar.rules.rewrites.fusion import cancel_reversals, fuse
 from autopar.spmd.examples import Example, example
 from autopar.spmd.geometry import Boxes
 from autopar.spmd.rewriter import SPLICE
-from autopar.spmd.rule import Rewrite, Rule, builtin
+from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
 from autopar.spmd.signature import Label, Signature, Split, can_be_summed, signature
 from autopar.spmd.site import Site
 
@@ -156,6 +156,16 @@ def _end(start: Shape, copy: Copy) -> Shape:
     return tuple(at + size for at, size in zip(start, copy.size, strict=True))
 
 
+def _resized_slice(op: Op) -> dict[str, Any]:
+    return {"limit_indices": tuple(map(min, op.params["limit_indices"], op.operands[0].shape))}
+
+
+def _resized_splice(op: Op) -> dict[str, Any]:
+    boxes, shapes = op.params["boxes"], [y.shape for y in op.results]
+    copies = (c._replace(size=tuple(map(min, c.size, shapes[c.target]))) for c in boxes.copies)
+    return {"boxes": boxes._replace(copies=tuple(copies))}
+
+
 def _sliced_constant(
     x: np.ndarray, start_indices: Shape, limit_indices: Shape, strides: Shape = ()
 ) -> np.ndarray:
@@ -168,6 +178,7 @@ def _rule(
     rewrite: Rewrite = fuse,
     in_place: Callable[..., list[Array]] = Site.bind,
     is_periodic: strides.Periodic = lambda op, dim: False,
+    resized: Callable[[Op], dict[str, Any]] = lambda op: {},
     **traits: Any,
 ) -> Rule:
     """`describe` gives None for an op with strides. `in_place` runs it if nothing is sent."""
@@ -185,6 +196,7 @@ def _rule(
         allows=lambda site: _allows(site, describe(site.op)),
         rewrite=rewrite,
         boxes=describe,
+        pieces=Padding(resized),
         moves_data=True,
         fuses=True,
         **traits,
@@ -200,6 +212,7 @@ RULES = {
         strides.fuse_or(strides.unstride_slice, strides.is_periodic_slice),
         _slice_in_place,
         strides.is_periodic_slice,
+        _resized_slice,
         evaluate=_sliced_constant,
     ),
     "pad": _rule(
@@ -222,6 +235,9 @@ RULES = {
         evaluate=lambda x, dimensions: np.flip(x, dimensions),
     ),
     SPLICE: _rule(
-        example("4 8 -> 4 8", boxes=_ROLL), lambda op: op.params["boxes"], in_place=_splice_in_place
+        example("4 8 -> 4 8", boxes=_ROLL),
+        lambda op: op.params["boxes"],
+        in_place=_splice_in_place,
+        resized=_resized_splice,
     ),
 }

@@ -19,7 +19,7 @@ from autopar.program.ir import Op
 from autopar.rules.boxes import all_of
 from autopar.spmd.examples import Example, example
 from autopar.spmd.geometry import Window
-from autopar.spmd.rule import Rule, builtin
+from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
 
@@ -240,6 +240,7 @@ def _pooling(how: Reduction) -> Rule:
         lambda op: _pool(op, halos=True, linear=how == "sum"),
         local=local,
         window=window,
+        pieces=Padding(),
         **_exchanging(_pool_slides),
     )
 
@@ -268,6 +269,7 @@ def _pool_derivative(local: Callable[..., Any]) -> Rule:
         _overlapping("4 8, 4 8 -> 4 8"),
         lambda op: _pool(op, halos=True, linear=True),
         local=local,
+        pieces=Padding(),
         **_exchanging(_pool_slides, operand=1, times=2),
     )
 
@@ -289,6 +291,7 @@ RULES = {
         _conv,
         local=_conv_local,
         window=_conv_window,
+        pieces=Padding(allows=lambda op, factor: factor != "g"),
         **_exchanging(_conv_slides),
     ),
     "reduce_window_sum": _pooling("sum"),

@@ -65,6 +65,9 @@ class OpTraits(NamedTuple):
     # If its result is its operand's elements in their order: the dimensions that repeat them.
     repeats: Callable[[Op], Sequence[int] | None] | None = None
     padding: Padding | None = None
+    pieces: Padding | None = None  # likewise for running on just some rows; by default `padding`
+    # (op, dim, row numbers, *operands): those rows of a result that depends on where they are.
+    at_rows: Callable[..., Any] | None = None
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
