@@ -1,0 +1,237 @@
+"""Finds the runs of ops that can be loops: the smallest around a value, and the largest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from autopar.errors import AutoparError
+from autopar.passes.chunking.shares import Cut, Share, cut_step, sum_step
+from autopar.passes.chunking.spreading import Index, Spread
+from autopar.program.ir import Op, Origin, Program, Value
+from autopar.spmd.rule import RuleTable, Slot
+
+
+class Loop(NamedTuple):
+    """A connected run of ops in one block that can run piece by piece along one factor."""
+
+    key: tuple[int, ...]  # finds the same loop again in the same program, in another process
+    size: int  # of the factor; a count of pieces must divide it
+    # Each value that then exists only a piece at a time, and its dimension that is cut. A mask
+    # that is listed goes only if no other reader needs it whole.
+    shrinks: dict[Value, int]
+    origin: Origin  # of the largest such value
+    block: Program
+    ops: tuple[Op, ...]  # in the block's order
+    leaving: tuple[Value, ...]  # results that are read after the loop
+    # For those ops and all within them. A piece has all of what is not listed.
+    made: Mapping[Value, Share]
+    wanted: Mapping[Slot, Share]
+    by_position: frozenset[Op]
+
+
+class Loops:
+    """Indexes a program once. Finding a loop around a value then costs about that loop's size."""
+
+    def __init__(self, program: Program, rules: RuleTable) -> None:
+        self._index = index = Index(program, rules)
+        self._numbers = {block: number for number, block in enumerate(index.blocks)}
+
+    def around(self, value: Value) -> list[Loop]:
+        """For each dimension that allows it, the smallest loop that holds the value's whole life
+        and that of the values as large as it that it is connected to."""
+        return [loop for dim in range(value.ndim) if (loop := self._around(value, dim))]
+
+    def micro_batches(self) -> list[Loop]:
+        """The loops that hold most of the program's work, its backward pass included."""
+        covered: set[tuple[Value, Cut]] = set()
+        program, flops = self._index.program, self._flops()
+        loops = []
+        for number, value in enumerate(program.inputs):
+            for dim in range(value.ndim):
+                if (value, Cut(dim)) not in covered:
+                    spread = Spread(self._index, program, value, Cut(dim))
+                    covered |= spread.seen
+                    loops.append(self._largest((number, dim), spread, flops))
+        return [loop for loop in loops if loop]
+
+    def at(self, key: tuple[int, ...]) -> Loop:
+        index, loop = self._index, None
+        try:
+            match key:
+                case (number, dim) if min(key) >= 0:
+                    spread = Spread(index, index.program, index.program.inputs[number], Cut(dim))
+                    loop = self._largest((number, dim), spread, self._flops())
+                case (block, op, result, dim) if min(key) >= 0:
+                    loop = self._around(index.blocks[block].ops[op].results[result], dim)
+        except IndexError:
+            pass
+        if loop is None:
+            raise AutoparError(
+                f"The function has no part at {tuple(key)} that can run in pieces. If a saved "
+                "plan asks for it, the function has changed since: plan it again."
+            )
+        return loop
+
+    def _flops(self) -> dict[Op, float]:
+        return {op: self._index.flops(op) for op in self._index.program.ops}
+
+    def _around(self, value: Value, dim: int) -> Loop | None:
+        index, maker = self._index, value.producer
+        if maker is None:
+            return None
+        block, ops = index.block_of[maker], {maker}
+        while True:
+            spread = Spread(index, block, value, Cut(dim), self._large_or_among(value.size, ops))
+            large = [y for op in spread.reached for y in op.results if y.size >= value.size]
+            users = {
+                op for y in large if isinstance(spread.made(y), Cut) for op in index.users(y, block)
+            }
+            if None in users or spread.made(value) != Cut(dim):
+                return None
+            hull = self._between({*ops, *spread.reached, *filter(None, users)}, block)
+            if hull == ops:
+                break
+            ops = hull
+        if not all(spread.runs(op) and self._follows(op, ops, spread) for op in ops):
+            return None
+        place = self._numbers[block], index.position[maker], maker.results.index(value)
+        return self._loop((*place, dim), spread, ops)
+
+    def _large_or_among(self, size: int, ops: Collection[Op]) -> Callable[[Op, Value], bool]:
+        """An input of the block is there anyway and a mask is made again, so neither draws in its
+        other readers."""
+
+        def enters(op: Op, through: Value) -> bool:
+            is_large = through.size >= size and through.producer is not None
+            return op in ops or (is_large and not self._index.light_maker(through))
+
+        return enters
+
+    def _between(self, ops: set[Op], block: Program) -> set[Op]:
+        """These ops, and all on a path from one of them to another."""
+        index = self._index
+        last = max(map(index.position.__getitem__, ops))
+
+        def readers(op: Op) -> Iterator[Op]:
+            users = (user for y in op.results for user in index.users(y, block))
+            return (user for user in users if user and index.position[user] <= last)
+
+        later = _closure(ops, readers)
+        return _closure(ops, lambda op: later.intersection(x.producer for x in op.operands))
+
+    def _follows(self, op: Op, inside: Collection[Op], spread: Spread) -> bool:
+        """Whether one piece of the ops `inside` gives this op all that it needs of them."""
+        reader = self._index.graph.reader
+        return all(
+            spread.joins(x, reader[op, position])
+            for position, x in enumerate(op.operands)
+            if x.producer in inside
+        )
+
+    def _largest(self, key: tuple[int, ...], spread: Spread, flops: dict[Op, float]) -> Loop | None:
+        """From the first heavy ops on, all that one piece can do. What leads up to them joins only
+        if nothing else reads it, so a count of labels is ready before the loop starts."""
+        heavy = {op for op in spread.reached if flops[op]}
+        half = sum(flops.values()) / 2
+        if sum(flops[op] for op in heavy) <= half:
+            return None
+        inside: set[Op] = set()
+        after: set[Op] = set()
+        for op in spread.block.ops:
+            makers = {x.producer for x in op.operands}
+            if op in heavy or makers & inside or makers & after:
+                fits = not makers & after and spread.runs(op) and self._follows(op, inside, spread)
+                (inside if fits else after).add(op)
+        if any(op.origin.backward for op in heavy & after):
+            return None
+        if sum(flops[op] for op in heavy & inside) <= half:
+            return None
+        ops = self._between(inside & spread.reached.keys(), spread.block)
+        for op in reversed(spread.block.ops):
+            if op in spread.reached and op not in ops and self._only_feeds(op, ops, spread):
+                ops.add(op)
+        return self._loop(key, spread, ops)
+
+    def _only_feeds(self, op: Op, ops: Collection[Op], spread: Spread) -> bool:
+        index = self._index
+        return spread.runs(op) and all(
+            index.owner(end.node, spread.block) in ops and spread.joins(y, end)
+            for y in op.results
+            for end in index.graph.used_by[y]
+        )
+
+    def _merge_sums(self, ops: set[Op], spread: Spread) -> None:
+        """Takes in what only adds, turns or widens the loop's sums, so that it keeps fewer."""
+        index, block = self._index, spread.block
+
+        def is_private_sum(x: Value) -> bool:
+            return x.producer in ops and spread.made(x) == "sum" and len(index.users(x, block)) == 1
+
+        pending = sorted(ops, key=index.position.__getitem__)
+        while pending:
+            for value in filter(is_private_sum, pending.pop().results):
+                ((node, position),) = index.graph.used_by[value]
+                op = node.op
+                if op in ops or index.owner(node, block) is not op or op.result_pin:
+                    continue
+                if len(op.results) != 1 or not all(map(is_private_sum, op.operands)):
+                    continue
+                keeps_all = op.results[0].size == value.size and index.may_repeat(op)
+                step = sum_step(node, position) if node.signature.linear and keeps_all else None
+                if step and all(step.operands):
+                    spread.steps[node] = step
+                    ops.add(op)
+                    pending.append(op)
+
+    def _loop(self, key: tuple[int, ...], spread: Spread, ops: set[Op]) -> Loop | None:
+        index, block = self._index, spread.block
+        self._merge_sums(ops, spread)
+        order = tuple(sorted(ops, key=index.position.__getitem__))
+        steps = {n: spread.steps[n] for op in order for n in index.nodes(op) if n in spread.steps}
+        results = (y for op in order for y in op.results)
+        leaving = tuple(y for y in results if not ops.issuperset(index.users(y, block)))
+        made = {y: share for node in steps for y in node.op.results if (share := spread.made(y))}
+        shrinks = {y: share.dim for y, share in made.items() if isinstance(share, Cut)}
+        for value in leaving:
+            shrinks.pop(value, None)
+        size = math.gcd(*(step.size for step in steps.values()))
+        if size < 2 or not shrinks:
+            return None
+        wanted = {slot: spread.wanted(index.graph.reader[slot]) for slot in _slots(order)}
+        origin = index.graph.made_by[max(shrinks, key=lambda y: y.nbytes)].node.op.origin
+        for op in order:
+            for position, x in enumerate(op.operands):
+                if x.producer not in ops:
+                    shrinks.update(self._remade(x, wanted[op, position]))
+        by_position = frozenset(node.op for node, step in steps.items() if step.by_position)
+        return Loop(key, size, shrinks, origin, block, order, leaving, made, wanted, by_position)
+
+    def _remade(self, value: Value, share: Share) -> Iterator[tuple[Value, int]]:
+        """The light values of which a piece makes its own rows, and so needs no whole."""
+        index = self._index
+        if isinstance(share, Cut) and (op := index.light_maker(value)):
+            node = index.graph.made_by[op.results[0]].node
+            if step := cut_step(node, len(op.operands), share, index.rules):
+                yield from ((x, share.dim) for x in (value, *op.results))
+                for operand, own in zip(op.operands, step.operands, strict=True):
+                    yield from self._remade(operand, own)
+
+
+def _closure(start: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> set[Op]:
+    found = set(start)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _slots(ops: Iterable[Op]) -> Iterator[Slot]:
+    for op in ops:
+        yield from ((op, position) for position in range(len(op.operands)))
+        for region in op.regions:
+            yield from ((region, position) for position in range(len(region.outputs)))
+            yield from _slots(region.ops)
