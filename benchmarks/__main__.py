@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks import planning, small, steps
+from benchmarks import forecasts, planning, small, steps
 from benchmarks.decoder import ALL
 
 BENCHMARKS = {
@@ -21,6 +21,7 @@ BENCHMARKS = {
     "ops": small.split_ops,
     "dispatch": small.dispatch,
     "plan-quality": planning.quality,
+    "forecasts": lambda _: forecasts.accuracy(),
     "attention": lambda _: subprocess.run(
         [sys.executable, "-m", "benchmarks.attention"], check=True
     ),

@@ -10,8 +10,8 @@ _GPU_TILE = 128 * 256  # the results that one core of a GPU works on in a large 
 
 _GPU: dict[str, float] = {
     "memory_share": 0.8,  # chosen
-    "link_share": 0.8,  # NCCL gathers at 350 to 360 of an H100's 450 GB/s (NVIDIA/nccl#1281)
-    "network_share": 0.9,  # 46 to 48 of a card's 50 GB/s (NVIDIA/nccl-tests#290)
+    "link_share": 0.8,  # 350 to 360 of an H100's 450 GB/s: github.com/NVIDIA/nccl/issues/1281
+    "network_share": 0.9,  # 46 to 48 of a card's 50 GB/s: github.com/NVIDIA/nccl-tests/issues/290
     "overlap": 0.75,  # an estimate: NCCL's kernels hold up to 32 of an H100's 132 cores
     "scatter_overlap": 0.75,
     "matmul_tile": 64,  # the rows of Hopper's matmul instruction

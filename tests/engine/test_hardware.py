@@ -1,0 +1,114 @@
+"""What a Hardware holds, its file, and the rates of a mesh of it."""
+
+import dataclasses
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from jax.sharding import AbstractMesh
+
+import autopar as ap
+from autopar.cost import calibration, presets, torus
+from autopar.cost.machine import Machine
+from autopar.exchange.transfer import transfer
+
+ROOT = Path(__file__).parents[2]
+FIELDS = [field.name for field in dataclasses.fields(ap.Hardware)]
+REQUIRED = FIELDS[: FIELDS.index("island_size") + 1]
+
+
+def rates(hardware, sizes, axes, kind="all-gather"):
+    """GB/s, and the latency in microseconds."""
+    hardware = ap.Hardware.preset(hardware) if isinstance(hardware, str) else hardware
+    machine = Machine(hardware, AbstractMesh(sizes, tuple("abc"[: len(sizes)])))
+    per_byte, latency = machine.rates(transfer(kind, tuple(axes), 1, machine.mesh))
+    return SimpleNamespace(gbs=1e-9 / per_byte, us=1e6 * latency)
+
+
+@pytest.mark.parametrize("name", presets.CHIPS)
+def test_every_preset_survives_its_file(name, tmp_path):
+    hardware = ap.Hardware.preset(name)
+    hardware.save(tmp_path / "chip.json")
+    assert ap.Hardware.load(tmp_path / "chip.json") == hardware
+    assert (hardware.matmul_share < 1) == (name != "cpu")
+
+
+def test_a_file_of_the_first_version_is_taken_at_its_word(tmp_path):
+    fields = {name: ap.Hardware.preset("v5e").to_json()[name] for name in REQUIRED}
+    path = tmp_path / "old.json"
+    path.write_text(json.dumps({"format": "autopar hardware", "version": 1, **fields}))
+    old = ap.Hardware.load(path)
+    assert old == ap.Hardware(*fields.values())
+    assert vars(rates(old, (16, 16), "ab")) == pytest.approx({"gbs": 90, "us": 8})
+    path.write_text(json.dumps({"format": "autopar hardware", "version": 3, **fields}))
+    with pytest.raises(ap.AutoparError, match="version 3"):
+        ap.Hardware.load(path)
+
+
+@pytest.mark.parametrize("name", FIELDS[2:])
+def test_every_figure_is_checked(name):
+    for bad in (-1, math.nan, "1", True, None):
+        with pytest.raises(ap.AutoparError, match=name):
+            dataclasses.replace(ap.Hardware.preset("v5p"), **{name: bad})
+
+
+@pytest.mark.parametrize(
+    "change", [{"matmul_share": 1.5}, {"link_share": 0}, {"matmul_tile": 1.5}, {"overlap": 2}]
+)
+def test_shares_are_shares_and_counts_are_whole(change):
+    with pytest.raises(ap.AutoparError, match=next(iter(change))):
+        dataclasses.replace(ap.Hardware.preset("h100"), **change)
+
+
+@pytest.mark.parametrize(
+    ("chip", "sizes", "axes", "gbs"),
+    [
+        ("v5e", (16, 16), "b", 90),  # a ring, both ways round
+        ("v5e", (16, 16), "ab", 180),
+        ("v5e", (256,), "a", 180),
+        ("v5e", (8, 8), "b", 45),  # a line
+        ("v5e", (8, 16), "ab", 135),
+        ("v5p", (16, 4), "a", 360),
+        ("v5p", (16, 4), "b", 180),
+        ("v5p", (64,), "a", 540),
+        ("v5p", (4, 4), "a", 90),  # nothing wraps in less than a cube
+        ("v5e", (2, 256), "b", 180),  # within each of two slices
+        ("v5e", (2, 256), "a", 0.9 * 6.25),
+        ("h100", (8,), "a", 360),
+    ],
+)
+def test_a_gather_uses_the_links_that_its_axes_span(chip, sizes, axes, gbs):
+    assert rates(chip, sizes, axes).gbs == pytest.approx(gbs)
+
+
+def test_groups_that_interleave_share_links():
+    assert torus.spans((4, 4, 16), (True, False, False), 2, 16) == [torus.Span(4, 4, 2)]
+    assert rates("v5e", (4, 4, 16), "a").gbs == pytest.approx(90 / 4)
+
+
+def test_each_kind_of_collective_has_its_own_rate_on_a_torus():
+    def of(kind):
+        return rates("v5e", (16, 16), "ab", kind)
+
+    # 128 devices send half of their bytes over the 32 links that cross the middle.
+    assert of("all-to-all").gbs == pytest.approx(32 * 45 / (128 / 2) * 255 / 256)
+    assert of("collective-permute").gbs == pytest.approx(45)
+    assert of("all-reduce").us == pytest.approx(2 * of("all-gather").us) == 30
+
+
+def test_calibrated_rates_come_back_from_the_model():
+    figures = {
+        "flops": 1e14,
+        "memory_bandwidth": 1e12,
+        "link_bandwidth": 3e11,
+        "link_latency": 1e-5,
+    }
+    measured = calibration._with(ap.Hardware.preset("v5p"), "measured", figures, 64)
+    assert (measured.matmul_share, measured.memory_share) == (1, 1)
+    assert vars(rates(measured, (64,), "a", "all-reduce")) == pytest.approx({"gbs": 300, "us": 120})
+
+
+def test_the_manual_lists_the_presets():
+    assert presets.as_markdown() in (ROOT / "docs" / "planning.md").read_text()
