@@ -346,6 +346,12 @@ def emptied(rng, shape, axis):
     return lambda x: jnp.concatenate([x, jnp.roll(along(x, axis, slice(0)).T, 1, 0).T], axis)
 
 
+def of_whole_bytes(x):
+    if x.dtype != np.bool_ and jax.dtypes.itemsize_bits(x.dtype) < 8:
+        raise TypeError("XLA for CPUs corrupts its heap when it sorts this type")
+    return x
+
+
 @step(ORDERS)
 def extreme(rng, shape, axis):
     start, k = rng.randrange(2), rng.randint(1, shape[axis])
@@ -356,8 +362,8 @@ def extreme(rng, shape, axis):
             lambda x: jnp.minimum(x, reduce(along(x, axis, slice(-1)), axis, keepdims=True)),
             lambda x: jnp.take_along_axis(x, find(x, axis, keepdims=True), axis),
             lambda x: lax.cummax(x, axis),
-            lambda x: lax.top_k(x, k, axis=axis)[0],
-            lambda x: jnp.sort(x, axis),
+            lambda x: lax.top_k(of_whole_bytes(x), k, axis=axis)[0],
+            lambda x: jnp.sort(of_whole_bytes(x), axis),
         ]
     )
 

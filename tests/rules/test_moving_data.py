@@ -28,7 +28,7 @@ def bitwise_sums(step, *args):
     return [move.bitwise for move in moves if move.step.kind in ("all-reduce", "reduce-scatter")]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e5m2", "complex64"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "complex64"])
 @pytest.mark.parametrize(("width", "out_specs"), [(5, P()), (16, P("model"))])
 def test_reading_rows_keeps_their_bits(dtype, width, out_specs):
     x = random_bits((64, width), dtype)

@@ -103,7 +103,7 @@ class Program:
             strategy=self.strategy,
         )
         try:
-            want = jax.jit(lambda *xs: fn(*xs, pinned=False))(*args)
+            want = jax.block_until_ready(jax.jit(lambda *xs: fn(*xs, pinned=False))(*args))
         except jax.errors.JaxRuntimeError as error:
             pytest.skip(f"XLA cannot run this on one device: {error}")
         sent = sent_bytes(parallel.lower(*args).compile())
