@@ -56,9 +56,11 @@ class Decoder(NamedTuple):
     vocab: int = 4096
     batch: int = 16
     seq: int = 128
+    head: int | None = None  # if not width / heads
 
     def shape(self, dims: str) -> tuple[int, ...]:
-        sizes = self._asdict() | {"embed": self.width, "head": self.width // self.heads}
+        head = self.head or self.width // self.heads
+        sizes = self._asdict() | {"embed": self.width, "head": head}
         return tuple(sizes[name] for name in dims.split())
 
     def weights(self, make: Callable[[str], Any]) -> Any:
@@ -86,8 +88,11 @@ class Decoder(NamedTuple):
         adam = optax.ScaleByAdamState(P(), moments, moments), optax.EmptyState(), optax.EmptyState()
         return (under(recipe), adam), _spec(mesh, recipe, "batch", (self.batch,))
 
-    def stock(self, mesh: Mesh, recipe: dict[str, Any]) -> Any:
-        """jax.jit with the state, the batch and every activation pinned."""
+    def stock(self, mesh: Mesh, recipe: dict[str, Any], model: Any = None, **options: Any) -> Any:
+        """jax.jit with the state, the batch and every activation pinned.
+
+        `model` stands in for `train_step`, and `options` go to jax.jit.
+        """
 
         def constrain(x: Array, dims: str) -> Array:
             spec = _spec(mesh, recipe, dims, x.shape)
@@ -95,9 +100,8 @@ class Decoder(NamedTuple):
 
         ins = jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.specs(mesh, recipe))
         outs = ins[0], NamedSharding(mesh, P())
-        return jax.jit(
-            train_step(constrain), in_shardings=ins, out_shardings=outs, donate_argnums=0
-        )
+        step = (model or train_step)(constrain)
+        return jax.jit(step, in_shardings=ins, out_shardings=outs, donate_argnums=0, **options)
 
 
 def _spec(mesh: Mesh, recipe: dict[str, Any], dims: str, shape: tuple[int, ...]) -> P:

@@ -19,6 +19,7 @@ _STATEMENT = re.compile(
     r"\s+(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][\w-]*)"
     r"\((?P<operands>[^)]*)\)(?P<rest>.*)"
 )
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _RESHAPING = {"bitcast", "convert", "copy", "reshape", "transpose"}
 
 
@@ -29,13 +30,14 @@ class Statement(NamedTuple):
     operands: str
     rest: str
 
+    def shapes(self) -> list[list[int]]:
+        """For each array of the result."""
+        return [list(map(int, re.findall(r"\d+", dims))) for _, dims in _ARRAY.findall(self.type)]
+
     def sizes(self) -> list[float]:
         """In bytes, for each array of the result."""
-        arrays = re.findall(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", self.type)
-        return [
-            int(bits or 8) / 8 * math.prod(map(int, re.findall(r"\d+", dims)))
-            for bits, dims in arrays
-        ]
+        arrays = zip(_ARRAY.findall(self.type), self.shapes(), strict=True)
+        return [int(bits or 8) / 8 * math.prod(shape) for (bits, _), shape in arrays]
 
     def inputs(self) -> list[str]:
         return re.findall(r"%([^\s,]+)", self.operands)
@@ -55,14 +57,14 @@ class CompiledCollective(NamedTuple):
 
 
 def compiled_collectives(hlo: str) -> list[CompiledCollective]:
-    return _Module(hlo).collectives()
+    return Module(hlo).collectives()
 
 
 def compiled_bytes(hlo: str) -> int:
     return round(sum(collective.bytes for collective in compiled_collectives(hlo)))
 
 
-def _continues_a_collective(statement: Statement) -> bool:
+def continues_a_collective(statement: Statement) -> bool:
     """A TPU runs an asynchronous collective in steps, and each step's fusion repeats it."""
     later_step = "calls=%async_collective_fusion" in statement.rest
     ends = statement.name.startswith("async-collective-done") or statement.opcode.endswith(
@@ -78,7 +80,9 @@ def _source(name: str, body: list[Statement]) -> Statement:
     return _source(statement.inputs()[0], body) if is_copy else statement
 
 
-class _Module:
+class Module:
+    """Each computation's statements, in the order in which they are scheduled."""
+
     def __init__(self, hlo: str) -> None:
         self.computations: dict[str, list[Statement]] = {}
         self.entry = ""
@@ -103,29 +107,29 @@ class _Module:
             if statement.opcode.removesuffix("-start") in get_args(Kind):
                 found += self._read(statement, body, times)
             elif statement.opcode == "while":
-                trips = self._trips(statement, body)
+                trips = self.trips(statement, body)
                 for callee in statement.called("(?:body|condition)"):
-                    found += self.collectives(callee, times * trips)
+                    found += self.collectives(callee, times * (1 if trips is None else trips))
             elif statement.opcode == "conditional":
                 branches = (self.collectives(c, times) for c in statement.called("computations?"))
                 found += max(branches, key=lambda branch: sum(c.bytes for c in branch))
-            elif not _continues_a_collective(statement):
+            elif not continues_a_collective(statement):
                 for callee in statement.called("(?:to_apply|calls|called_computations)"):
                     found += self.collectives(callee, times)
         return found
 
-    def _trips(self, loop: Statement, body: list[Statement]) -> int:
-        """The TPU compiler states no count, so it is read from the counter. 1 if it is unknown."""
+    def trips(self, loop: Statement, body: list[Statement]) -> int | None:
+        """The TPU compiler states no count, so it is read from the counter. None if unknown."""
         if known := re.search(r"known_trip_count\W+n\W+(\d+)", loop.rest):
             return int(known[1])
         test, step = (self.computations[loop.called(key)[0]] for key in ("condition", "body"))
         if test[-1].opcode != "compare" or "direction=LT" not in test[-1].rest:
-            return 1
+            return None
         counter, end = (_source(name, test) for name in test[-1].inputs())
         start, carried = _source(loop.inputs()[0], body), step[-1]
         slot = re.search(r"\bindex=(\d+)", counter.rest)
         if not slot or not start.opcode == carried.opcode == "tuple":
-            return 1
+            return None
         added = _source(carried.inputs()[int(slot[1])], step)
         addends = [_source(name, step) for name in added.inputs() if added.opcode == "add"]
         stride = next((each for each in addends if each.opcode == "constant"), None)
@@ -133,7 +137,7 @@ class _Module:
         if not all(
             each and each.opcode == "constant" and each.operands.isdecimal() for each in numbers
         ):
-            return 1
+            return None
         first, last, increment = (int(each.operands) for each in numbers if each)
         return len(range(first, last, increment or 1))
 

@@ -93,18 +93,18 @@ def _op_name(statement: Statement) -> str:
 
 def _axes(collective: CompiledCollective, mesh: MeshShape) -> Axes:
     """The mesh axes along which the devices that talk to each other differ."""
-    groups = _groups(collective, mesh.devices)
+    groups = device_groups(collective.statement, mesh.devices)
     places = np.unravel_index(groups, tuple(mesh.values()))
     return tuple(axis for axis, at in zip(mesh, places, strict=True) if np.ptp(at, axis=1).any())
 
 
-def _groups(collective: CompiledCollective, devices: int) -> np.ndarray:
+def device_groups(collective: Statement, devices: int) -> np.ndarray:
     """One row of device numbers for each group, from any of the ways in which XLA spells them."""
-    text = collective.statement.rest
+    text = collective.rest
     if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]+\})\}", text):
         return np.array([_numbers(group) for group in re.findall(r"\{(.*?)\}", listed[1])])
-    if iota := re.search(rf"replica_groups=\[[\d,]+\]<={_ORDER}", text):
-        return _ordered(*iota.groups()).reshape(-1, collective.devices)
+    if iota := re.search(rf"replica_groups=\[\d+,(\d+)\]<={_ORDER}", text):
+        return _ordered(iota[2], iota[3]).reshape(-1, int(iota[1]))
     if named := re.search(r"replica_groups=mesh\[([^\]]*)\]([^{]*)\{([^}]*)\}", text):
         sizes = {name: int(size) for name, size in re.findall(r"'(.+?)'=(\d+)", named[1])}
         order = re.search(_ORDER, named[2])
