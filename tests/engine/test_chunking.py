@@ -18,16 +18,21 @@ from autopar.layouts.specs import read_pin
 from autopar.lowering.dist2dense import dist2dense
 from autopar.models import qwen2_vl as qwen
 from autopar.passes import chunking
+from autopar.passes.chunking.shares import Cut, cut_step
+from autopar.passes.recomputation.policy import Policies
+from autopar.passes.recomputation.rewrite import recompute
 from autopar.passes.simplify import simplify
 from autopar.program.printing import format_program
 from autopar.program.trace import trace
 from autopar.progress import planning_progress
+from autopar.rules import FAMILIES
 from autopar.schedule.ir import moves_of, regions_of
 from autopar.search import strategies
 from autopar.search.economies import Budget
 from autopar.spmd.graph import Boundary, Graph
 from autopar.training.step import Recipe
 from tests.models.fixtures import TINY, quick_jit, reference_inputs
+from tests.rules.table import TABLE
 from tests.support import floats, ints, make_mesh
 
 
@@ -80,9 +85,12 @@ class Case:
     def want(self):
         return jax.tree.leaves(quick_jit(self.fn)(*self.args))
 
-    def check(self, tolerance=1e-5):
+    def run(self):
         run = quick_jit(dist2dense(self.plan().schedule, self.mesh))
-        for got, want in zip(run(*self.leaves, *self.traced.captured), self.want, strict=True):
+        return run(*self.leaves, *self.traced.captured)
+
+    def check(self, tolerance=1e-5):
+        for got, want in zip(self.run(), self.want, strict=True):
             assert got.dtype == want.dtype
             got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
             np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
@@ -149,7 +157,7 @@ def sends(block, depth=0):
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        ({}, 1e-5),
+        pytest.param({}, 1e-5, marks=pytest.mark.slow),
         ({"half": jnp.bfloat16, "attend": ap.ops.flash_attention, "wrap": jax.checkpoint}, 4e-2),
         ({"unrolled": True, "wrap": jax.checkpoint}, 1e-5),
     ],
@@ -199,18 +207,24 @@ def cut_scores(case, size, pieces):
     return found
 
 
-@pytest.mark.parametrize("unrolled", [False, True])
-def test_recomputed_scores_run_by_queries_forwards_and_backwards(unrolled):
+@pytest.mark.parametrize(
+    ("unrolled", "size"),
+    [pytest.param(False, SEQ, marks=pytest.mark.slow), (True, SEQ), (False, KV)],
+)
+def test_recomputed_scores_run_by_queries_or_heads_forwards_and_backwards(unrolled, size):
     case = decoder(jax.checkpoint(causal), unrolled=unrolled)
-    found = cut_scores(case, SEQ, 4)
-    assert len(found) == 2 * (LAYERS if unrolled else 1)
-    assert not squares(case)
+    largest = max(y.size for y in squares(case))
+    assert len(cut_scores(case, size, 2)) == 2 * (LAYERS if unrolled else 1)
+    assert max((y.size for y in squares(case)), default=0) == (size == KV) * largest // 2
     case.check()
 
 
-def test_loops_nest():
-    case = decoder(jax.checkpoint(causal)).micro_batch(2)
-    assert len(cut_scores(case, KV, 2)) == 2
+def test_loops_nest_and_follow_recomputation():
+    case = decoder().micro_batch(2)
+    least = Policies(case.program, ap.RULES, lambda op: float(op.name == "dot_general")).within(0)
+    case.program = recompute(case.program, ap.RULES, least.recomputed)
+    assert len(cut_scores(case, SEQ, 2)) == 2
+    assert not squares(case)
     assert len(case.cut_around((BATCH // 2, SEQ, VOCAB), 1, 3)) == 1
     case.check()
 
@@ -245,6 +259,7 @@ def test_a_key_finds_its_loop_again_and_the_old_program_stays():
         first.cut((found[0], 2), (found[2], 2))
 
 
+@pytest.mark.slow
 def test_qwen2_vl_trains_in_micro_batches():
     config, params = qwen.load(TINY)
     batch, recipe = (
@@ -258,6 +273,8 @@ def test_qwen2_vl_trains_in_micro_batches():
 
     case = Case(step, recipe.start(params), batch, split=(1,)).micro_batch(2)
     assert not case.values(*batch["targets"].shape, config.text.vocab_size)
+    rows, seq = batch["targets"].shape
+    assert len(case.cut_around((rows // 2, seq, config.text.vocab_size), 1, 2)) == 1
     case.check(1e-4)
 
 
@@ -313,6 +330,24 @@ def printed(x, key):
 )
 def test_what_mixes_rows_or_must_run_once_forbids_micro_batches(between, scanned):
     assert mlp(between, scanned).loops().micro_batches() == []
+
+
+def test_carries_that_start_from_something_count_it_once():
+    def fn(w, x, key, start):
+        def step(carry, _):
+            x, total, key = carry
+            x = dropout(jnp.tanh(x @ w), key)
+            return (x, total / 2 + x.sum(0) + w[0], jax.random.split(key)[0]), None
+
+        (x, total, key), _ = lax.scan(step, (x, start, key), length=2)
+        _, x, more = lax.while_loop(
+            lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] @ w, c[2] - c[1].sum()), (0, x, start[0])
+        )
+        return total, more, jax.random.key_data(key), w.at[x.argmax(1)].add(x), x.min(0)
+
+    case = Case(fn, floats(6, 6), floats(16, 6), jax.random.key(0), floats(6), split=(1,))
+    assert not case.micro_batch(4).values(16, 6)
+    case.check()
 
 
 def _flat(x, w):
@@ -401,3 +436,48 @@ def test_any_loop_of_a_random_program_keeps_its_values(seed):
                 )
             )
     case.check(1e-4)
+
+
+def steps_of(node):
+    """One for each factor along which the node can run in pieces."""
+    shapes = enumerate(node.signature.shapes)
+    cuts = [(i, Cut(dim, s)) for i, shape in shapes for dim in range(len(shape)) for s in (1, 2, 3)]
+    steps = (cut_step(node, array, cut, ap.RULES) for array, cut in cuts)
+    return list(dict.fromkeys(filter(None, steps)))
+
+
+NO_CODE_OF_THEIR_OWN = ("casts_and_broadcasting_operands", "products")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in TABLE if name not in NO_CODE_OF_THEIR_OWN])
+def test_each_rule_is_right_about_the_rows_that_its_op_can_run_on(name):
+    """Every op that has per-device code of its own becomes a loop alone."""
+    fn, args, family = TABLE[name]
+    case = Case(fn, *args, mesh=make_mesh(data=1))
+    whole, want = case.program, case.run()
+    nodes = Graph(whole, Boundary(), ap.RULES, case.shape).nodes
+    ours = (
+        n for n in nodes if n.traits.local and n.op.name in FAMILIES[family] and n.op in whole.ops
+    )
+    choices = {node.op: steps for node in ours if (steps := steps_of(node))}
+    for turn in range(min(max(map(len, choices.values())), 3)):
+        loops = []
+        for op, steps in choices.items():
+            step = steps[(turn * len(steps) // 3 if len(steps) > 3 else turn) % len(steps)]
+            made = dict(zip(op.results, step.results, strict=True))
+            wanted = {(op, i): share for i, share in enumerate(step.operands)}
+            counted = frozenset([op] if step.by_position else [])
+            loop = chunking.Loop(
+                (), step.size, {}, op.origin, whole, (op,), tuple(made), made, wanted, counted
+            )
+            loops.append((loop, next(n for n in range(2, step.size + 1) if step.size % n == 0)))
+        case.program = whole
+        for got, expected in zip(case.cut(*loops).run(), want, strict=True):
+            if jnp.issubdtype(got.dtype, jnp.inexact):
+                slack = 100 * float(jnp.finfo(got.dtype).eps) if got.itemsize > 2 else 2e-2
+                np.testing.assert_allclose(
+                    np.complex128(got), np.complex128(expected), rtol=slack, atol=slack
+                )
+            else:
+                assert (got == expected).all()

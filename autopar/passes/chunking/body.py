@@ -14,9 +14,10 @@ from jax.extend.core.primitives import scan_p
 
 from autopar.errors import AutoparError
 from autopar.exchange.device import neutral
-from autopar.layouts.layout import Reduction, Shape
+from autopar.layouts.layout import Reduction
 from autopar.layouts.mesh import MeshShape
 from autopar.ops.primitive import widened
+from autopar.passes.chunking import rows
 from autopar.passes.chunking.finding import Loop
 from autopar.passes.chunking.regions import pass_in
 from autopar.passes.chunking.shares import Cut, Share, cut_step, resizing
@@ -71,7 +72,7 @@ class _Piece:
         if remade := self._remade(value, share):
             return remade
         if isinstance(share, Cut):
-            return self.rows(value, share, origin)
+            return self.rows_of(value, share, origin)
         whole = self.whole(value, origin)
         if share is None or self._is_zero(value):
             return whole
@@ -80,11 +81,8 @@ class _Piece:
     def whole(self, value: Value, origin: Origin) -> Value:
         return self.values[value]
 
-    def rows(self, value: Value, cut: Cut, origin: Origin) -> Value:
-        def take(number: Array, x: Array) -> Any:
-            rows = lax.dynamic_index_in_dim(_apart(x, cut, self.pieces), number, cut.dim + 1)
-            return rows.reshape(cut.shape(x.shape, self.pieces))
-
+    def rows_of(self, value: Value, cut: Cut, origin: Origin) -> Value:
+        take = functools.partial(rows.one_piece, cut=cut, pieces=self.pieces)
         return self.out.call(take, [self.numbered(), self.values[value]], _plain(origin))[0]
 
     def _remade(self, value: Value, share: Share) -> Value | None:
@@ -139,11 +137,8 @@ class _Piece:
         assert isinstance(cut, Cut)
 
         def make(number: Array, *operands: Array) -> Any:
-            own = lax.iota(np.int32, op.results[0].shape[cut.dim] // pieces)
-            major = own if cut.stride == 1 else lax.div(own, np.int32(cut.stride))
-            return at_rows(
-                op, cut.dim, own + (major * (pieces - 1) + number) * cut.stride, *operands
-            )
+            own = rows.numbers(number, op.results[0].shape[cut.dim], cut, pieces)
+            return at_rows(op, cut.dim, own, *operands)
 
         self.out.call(make, [self.numbered(), *operands], op.origin)
         self.out.ops[-1].result_pin = op.result_pin
@@ -204,11 +199,11 @@ class _Body(_Piece):
             (made,) = self._run(op, [made], [None], False)
         return self.values.setdefault(value, made)
 
-    def rows(self, value: Value, cut: Cut, origin: Origin) -> Value:
+    def rows_of(self, value: Value, cut: Cut, origin: Origin) -> Value:
         if value in self.values:
-            return super().rows(value, cut, origin)
+            return super().rows_of(value, cut, origin)
         if (value, cut) not in self.slices:
-            stack = functools.partial(_stacked, cut=cut, pieces=self.pieces)
+            stack = functools.partial(rows.stacked, cut=cut, pieces=self.pieces)
             (stacked,) = self.around.call(stack, [self.outer[value]], _plain(origin))
             self.slices[value, cut] = stacked, self.typed(value, cut)
         return self.slices[value, cut][1]
@@ -274,7 +269,7 @@ def write_loop(
         cast = functools.partial(lax.convert_element_type, new_dtype=y.dtype)
         outer[y] = total if total.dtype == y.dtype else around.call(cast, [total], _of(y))[0]
     for (y, share), stack in zip(cut.items(), stacks, strict=True):
-        (outer[y],) = around.call(functools.partial(_joined, cut=share), [stack], _of(y))
+        (outer[y],) = around.call(functools.partial(rows.joined, cut=share), [stack], _of(y))
 
 
 def _accumulate(out: Rewriter, part: Value, share: Share, origin: Origin) -> tuple[Value, Value]:
@@ -295,28 +290,6 @@ def _start(out: Rewriter, like: Value, share: Share, origin: Origin) -> Value:
 def _in_first_only(number: Array, x: Array) -> Array:
     """A whole value as a partial sum."""
     return lax.select(number == 0, x, jnp.zeros_like(x))
-
-
-def _apart(x: Array, cut: Cut, pieces: int) -> Array:
-    """With the piece's number as a dimension of its own, after `cut.dim`."""
-    middle = (x.shape[cut.dim] // (pieces * cut.stride), pieces, *_minor(cut))
-    return lax.reshape(x, (*x.shape[: cut.dim], *middle, *x.shape[cut.dim + 1 :]))
-
-
-def _minor(cut: Cut) -> Shape:
-    return (cut.stride,) if cut.stride > 1 else ()
-
-
-def _stacked(x: Array, cut: Cut, pieces: int) -> Array:
-    stack = jnp.moveaxis(_apart(x, cut, pieces), cut.dim + 1, 0)
-    return stack.reshape(pieces, *cut.shape(x.shape, pieces))
-
-
-def _joined(stack: Array, cut: Cut) -> Array:
-    pieces, *shape = stack.shape
-    before, rows, after = shape[: cut.dim], shape[cut.dim], shape[cut.dim + 1 :]
-    apart = stack.reshape(pieces, *before, rows // cut.stride, *_minor(cut), *after)
-    return jnp.moveaxis(apart, 0, cut.dim + 1).reshape(*before, rows * pieces, *after)
 
 
 def _plain(origin: Origin) -> Origin:
