@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from autopar.program import memory
@@ -32,13 +34,26 @@ def _scan_local(site: Site, *operands: Array) -> list[Array]:
     params, (body,) = site.op.params, site.regions
     consts, rest = operands[: params["consts"]], operands[params["consts"] :]
     carried = params["carry"]
+    first, stride = (params["length"] - 1, -1) if params["reverse"] else (0, 1)
 
-    def step(carry: Sequence[Array], xs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        results = body(*consts, *carry, *xs)
-        return results[:carried], results[carried:]
+    def prefetch(row: Any) -> list[Any]:
+        """The row, and what its trip needs at once. One past the end is clamped, and never read."""
+        if site.ahead is None:
+            return []
+        take = functools.partial(
+            lax.dynamic_index_in_dim, index=row, keepdims=False, allow_negative_indices=False
+        )
+        return [row, *site.ahead.run(*(take(operands[i]) for i in site.ahead.reads))]
+
+    def step(state: tuple[list[Array], list[Array]], xs: Sequence[Array]) -> Any:
+        carry, early = state
+        results = body(*consts, *carry, *xs, *early)
+        early = early and prefetch(results.pop() + stride)
+        return (results[:carried], early), results[carried:]
 
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, list(rest[:carried]), rest[carried:], **options)
+    start = list(rest[:carried]), prefetch(np.int32(first))
+    (carry, _), ys = lax.scan(step, start, rest[carried:], **options)
     return [*carry, *ys]
 
 
@@ -114,6 +129,7 @@ RULES = {
         ports=_scan_ports,
         local=_scan_local,
         trips=lambda op: op.params["length"],
+        sliced=lambda op: range(op.params["consts"] + op.params["carry"], len(op.operands)),
     ),
     "while": builtin(
         example("4, 8 -> 8", regions=["4, 8 -> ()", "4, 8 -> 8"], consts=1),

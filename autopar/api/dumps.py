@@ -14,7 +14,7 @@ from autopar.schedule.ir import Schedule
 from autopar.schedule.printing import format_schedule
 
 _VARIABLE = "AUTOPAR_PRINT_AFTER"
-STAGES = ("trace", "search", on_schedules.FIRST, *on_schedules.PASSES)
+STAGES = ("trace", "search", on_schedules.FIRST, *on_schedules.PASSES, "prefetch")
 
 
 def print_after(stage: str, ir: Program | Schedule) -> None:
@@ -28,7 +28,8 @@ def print_passes_of(schedule: Schedule, machine: Machine) -> None:
     if _wanted():
         print_after("search", schedule.graph.program)
         graph, placements = schedule.graph, schedule.placements
-        on_schedules.build_schedule(graph, placements, machine.bucket_bytes, print_after)
+        on_schedules.build_schedule(graph, placements, machine.target, print_after)
+        print_after("prefetch", schedule)
 
 
 def _wanted() -> set[str]:

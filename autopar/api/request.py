@@ -47,7 +47,7 @@ from autopar.rules import RULES
 from autopar.schedule.ir import Schedule
 from autopar.schedule.passes import build_schedule
 from autopar.search import strategies
-from autopar.search.economies import Budget
+from autopar.search.economies import Budget, prefetching
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
@@ -118,6 +118,7 @@ class Request:
         with planning_progress() as progress, _without_garbage_collection():
             prepared = self.prepare(call, arrived)
             schedule, usage = self._schedule(prepared, machine, earlier, progress)
+            schedule, usage = prefetching(schedule, usage, machine, settings.memory_limit)
         _, traced, specs, out_specs, as_traced = prepared
         print_passes_of(schedule, machine)
         if self.saved and self.saved.peak_bytes <= settings.memory_limit < usage.peak:
@@ -160,7 +161,7 @@ class Request:
             with contextlib.suppress(AutoparError):  # the program or its pins have changed
                 decisions = restore(earlier._saved, graph, prepared.fingerprint)
         if decisions:
-            schedule = build_schedule(*decisions, machine.bucket_bytes)
+            schedule = build_schedule(*decisions, machine.target)
             return schedule, memory_usage(schedule, machine)
         budget = Budget(settings.memory_limit, settings.recompute)
         solution = strategies.choose(settings.strategy, graph, machine, budget, progress)

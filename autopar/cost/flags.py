@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopar.cost.hardware import Hardware
 from autopar.cost.presets import chip_named
@@ -18,7 +18,11 @@ from autopar.errors import AutoparError, AutoparWarning
 from autopar.layouts.devices import platform_of
 from autopar.layouts.mesh import AnyMesh
 
-_GPU = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_GPU = {
+    "xla_gpu_enable_latency_hiding_scheduler": True,
+    # With one in flight, of two gathers that a matmul could hide, one gets nothing.
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+}
 _TPU = {
     # A loop's reductions are put off to its next trip.
     "xla_tpu_enable_data_parallel_all_reduce_opt": True,
@@ -106,7 +110,8 @@ def _accepted(device: Any, flags: tuple[tuple[str, Any], ...]) -> tuple[tuple[st
 
 def _compiles(device: Any, flags: dict[str, Any]) -> bool:
     def compile_trivially() -> None:
-        x = jax.ShapeDtypeStruct((), "int32", sharding=SingleDeviceSharding(device))
+        alone = NamedSharding(Mesh([device], "probe"), PartitionSpec())
+        x = jax.ShapeDtypeStruct((), "int32", sharding=alone)
         jax.jit(lambda x: x).lower(x).compile(flags)
 
     try:

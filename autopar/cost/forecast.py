@@ -70,7 +70,7 @@ def totals(schedule: Schedule, machine: Machine) -> Totals:
 
 def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -> Totals:
     rows = [_of_instruction(instruction, schedule, machine) for instruction in block.body]
-    total = Totals(*(runs * x for x in _sum(rows)))
+    total = _sum([Totals(*(runs * x for x in _sum(rows))), *rows[: block.ahead]])
     if not total.communication_seconds:
         return total
     tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
@@ -138,4 +138,6 @@ def wire_bytes(schedule: Schedule, block: Block | None = None) -> float:
                 if instruction.traits.alternatives
                 else known_trips(instruction) * sum(inner)
             )
+            for region in instruction.regions:
+                total += wire_bytes(schedule, Block((), region.body[: region.ahead], ()))
     return total

@@ -14,6 +14,7 @@ from autopar.cost.hardware import Hardware
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.devices import by_slice, platform_of
 from autopar.layouts.mesh import AnyMesh, Axes, MeshShape
+from autopar.schedule.passes import Target
 
 
 class Machine:
@@ -37,7 +38,10 @@ class Machine:
         return self.hardware.scatter_overlap if kind == "reduce-scatter" else self.hardware.overlap
 
     @functools.cached_property
-    def bucket_bytes(self) -> int:
+    def target(self) -> Target:
+        return Target(self._bucket_bytes(), self.hardware.overlap > 0)
+
+    def _bucket_bytes(self) -> int:
         """Up to this size, copying a block into a bucket takes less than a collective's latency."""
         if self.hardware.compiler.combines_collectives:
             return 0

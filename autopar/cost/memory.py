@@ -96,6 +96,7 @@ class _Model:
         lives = [
             *self._buffers(block, fusion, order, free),
             *self._scratch(order),
+            *self._prefetched(block, order),
             *self._hoisted_casts(order),
             *self._copied_state(fusion, order, in_place),
         ]
@@ -169,6 +170,12 @@ class _Model:
                 yield _Life(
                     time, time, Held(instruction.outputs[0], int(size), _COPIES, None, instruction)
                 )
+
+    def _prefetched(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
+        """The next trip's copy, which XLA may start on at any time in this one."""
+        for buffer in block.prefetched if block.ahead else ():
+            held = Held(buffer, self.size(buffer), "gathered copies", None, None)
+            yield _Life(0, len(order) - 1, held)
 
     def _hoisted_casts(self, order: Sequence[Kernel]) -> Iterator[_Life]:
         """One narrow copy of a stack serves every scan that casts its slices, in both passes."""

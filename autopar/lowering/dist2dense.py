@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -21,13 +22,13 @@ from autopar.layouts.mesh import AnyMesh
 from autopar.lowering.buckets import run_together
 from autopar.program import memory
 from autopar.program.context import as_written, at_line
-from autopar.program.ir import Origin
+from autopar.program.ir import Origin, Value
 from autopar.program.promotion import standard_promotion
 from autopar.schedule.ir import Barrier, Block, Bucket, Buffer, Instruction, Run, Schedule, moves_of
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import OpTraits
 from autopar.spmd.signature import Signature
-from autopar.spmd.site import Site
+from autopar.spmd.site import Ahead, Site
 
 _NO_FACTORS = Signature((), (), (), ())
 
@@ -104,12 +105,33 @@ def _run_op(schedule: Schedule, run: Run, operands: Sequence[Array]) -> Sequence
         site = schedule.site(run.node)
     else:
         layouts = (tuple(buffer.layout for buffer in side) for side in (run.inputs, run.outputs))
-        regions = [functools.partial(_run_block, schedule, region) for region in run.regions]
-        site = Site(run.op, _NO_FACTORS, Placement((), *layouts), schedule.mesh, regions)
+        regions = [functools.partial(_run_block, schedule, _rest(r)) for r in run.regions]
+        ahead = next((_ahead(schedule, region) for region in run.regions if region.ahead), None)
+        site = Site(run.op, _NO_FACTORS, Placement((), *layouts), schedule.mesh, regions, ahead)
     if not (_needs_other_blocks(site) and any(map(memory.is_on_host, operands))):
         return run_locally(site, run.traits, operands)
     results = run_locally(site, run.traits, [memory.moved(x, on_host=False) for x in operands])
     return [memory.moved(y, on_host=True) for y in results]
+
+
+def _ahead(schedule: Schedule, block: Block) -> Ahead:
+    body = block.body[: block.ahead]
+    read = {buffer for instruction in body for buffer in instruction.inputs}
+    inputs = {at: buffer for at, buffer in enumerate(block.inputs) if buffer in read}
+    early = Block(tuple(inputs.values()), body, tuple(block.prefetched))
+    return Ahead(list(inputs), functools.partial(_run_block, schedule, early))
+
+
+def _rest(block: Block) -> Block:
+    """What is left of a block that has an early part, with the ends that `Ahead` describes."""
+    if not block.ahead:
+        return block
+    row, body = Buffer(Value((), np.dtype("int32")), Layout(())), []
+    for instruction in block.body[block.ahead :]:
+        body.append(instruction)
+        if (awaited := block.ahead_after) and awaited in instruction.outputs:
+            body.append(Barrier((awaited, row), (awaited, row)))
+    return Block((*block.inputs, row, *block.prefetched), body, (*block.outputs, row))
 
 
 def _needs_other_blocks(site: Site) -> bool:

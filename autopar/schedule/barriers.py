@@ -8,6 +8,8 @@ have just been computed prevents all that.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from autopar.schedule.fusion import Fusion
 from autopar.schedule.ir import (
     Barrier,
@@ -27,9 +29,9 @@ from autopar.schedule.ir import (
 from autopar.spmd.graph import local_bytes
 
 
-def insert_barriers(block: Block, schedule: Schedule) -> Block:
-    """Gathers wait only in a plan that saves memory, since that costs them their overlap."""
-    anchors = _anchors(block, schedule)
+def insert_barriers(block: Block, schedule: Schedule, free: Collection[Buffer]) -> Block:
+    """Gathers wait only in a plan that saves memory, and not those whose results are `free`."""
+    anchors = _anchors(block, schedule, free)
     urgent = _cut_at_once(block) if schedule.graph.saves_memory else set()
     if not anchors and not urgent:
         return block
@@ -54,13 +56,15 @@ def insert_barriers(block: Block, schedule: Schedule) -> Block:
     return Block(block.inputs, body, tuple(latest.get(buffer, buffer) for buffer in block.outputs))
 
 
-def _anchors(block: Block, schedule: Schedule) -> dict[int, tuple[int, list[Buffer]]]:
+def _anchors(
+    block: Block, schedule: Schedule, free: Collection[Buffer]
+) -> dict[int, tuple[int, list[Buffer]]]:
     """For each instruction that must wait: which of its operands does, and for which buffers.
 
     Those are all that were made since the last instruction that waited, and that are read
     afterwards, or XLA would drop them from the barrier.
     """
-    waiting = [_waiting_operand(instruction, schedule) for instruction in block.body]
+    waiting = [_waiting_operand(instruction, schedule, free) for instruction in block.body]
     turn = next(
         (at for at, each in enumerate(block.body) if is_backward(each) and each.inputs), None
     )
@@ -101,12 +105,15 @@ def _cut_at_once(block: Block) -> set[Buffer]:
     return {move.outputs[0] for move in moves if move.step.kind == "slice"} & held
 
 
-def _waiting_operand(instruction: Instruction, schedule: Schedule) -> int | None:
+def _waiting_operand(
+    instruction: Instruction, schedule: Schedule, free: Collection[Buffer]
+) -> int | None:
     graph = schedule.graph
     if isinstance(instruction, Move) and graph.saves_memory:
         holds = graph.made_by[instruction.outputs[0].value].node.traits.holds
         repeats = holds and instruction.step.kind != "slice"
-        return 0 if repeats or grows(instruction.step, schedule.mesh) else None
+        gathers = grows(instruction.step, schedule.mesh) and instruction.outputs[0] not in free
+        return 0 if repeats or gathers else None
     if isinstance(instruction, Run) and instruction.traits.trips and is_backward(instruction):
         ports = (graph.reader[instruction.op, i].node for i in range(len(instruction.inputs)))
         return next((i for i, port in enumerate(ports) if len(port.op.operands) > 1), None)

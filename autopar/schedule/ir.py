@@ -74,6 +74,16 @@ class Block(NamedTuple):
     inputs: tuple[Buffer, ...]
     body: list[Instruction]
     outputs: tuple[Buffer, ...]
+    # So many instructions at the start of a scan's body run a trip early: once before the loop, and
+    # then in each trip for the next one. That is once more than the others.
+    ahead: int = 0
+    ahead_after: Buffer | None = None  # they wait for this, or XLA would put them first
+
+    @property
+    def prefetched(self) -> list[Buffer]:
+        """What one trip makes for the next to read."""
+        read = {*self.outputs, *(b for each in self.body[self.ahead :] for b in each.inputs)}
+        return [b for each in self.body[: self.ahead] for b in each.outputs if b in read]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,17 +106,21 @@ class Schedule:
     def site(self, node: Node) -> Site:
         return self.graph.site(node, self.placements[node.index])
 
-    def walk(self, block: Block | None = None, times: int = 1) -> Iterator[tuple[Instruction, int]]:
+    def walk(self) -> Iterator[tuple[Instruction, int]]:
         """Every instruction, and how often it runs. A loop of unknown length is listed once."""
-        for instruction in (block or self.root).body:
-            yield instruction, times
-            if isinstance(instruction, Run):
-                for region in instruction.regions:
-                    yield from self.walk(region, times * known_trips(instruction))
+        return _walk(self.root, 1, 1)
 
     def moves(self) -> Iterator[tuple[Move, int]]:
         """As `walk`, but only the moves, those in buckets too."""
         return ((move, times) for each, times in self.walk() for move in moves_of(each))
+
+
+def _walk(block: Block, entries: int, trips: int) -> Iterator[tuple[Instruction, int]]:
+    for at, instruction in enumerate(block.body):
+        yield instruction, entries * (trips + (at < block.ahead))
+        if isinstance(instruction, Run):
+            for region in instruction.regions:
+                yield from _walk(region, entries * trips, known_trips(instruction))
 
 
 def moves_of(instruction: Instruction) -> tuple[Move, ...]:
@@ -143,6 +157,13 @@ def is_heavy(instruction: Instruction) -> bool:
     """Whether it is a matmul, a convolution or attention."""
     node = instruction.node if isinstance(instruction, Run) else None
     return node is not None and node.signature.flops > 0
+
+
+def is_light(instruction: Instruction) -> bool:
+    """Whether it is an op that is nearly free and has no effect, and so may run out of turn."""
+    if not isinstance(instruction, Run) or instruction.node is None:
+        return False
+    return instruction.traits.fuses or instruction.traits.aliases
 
 
 def grows(step: Step, mesh: MeshShape) -> bool:

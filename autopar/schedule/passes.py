@@ -4,35 +4,60 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from autopar.schedule.barriers import insert_barriers
 from autopar.schedule.buckets import fill_buckets
 from autopar.schedule.builder import write
 from autopar.schedule.disjoint import mark_disjoint
-from autopar.schedule.ir import Block, Schedule, map_blocks
+from autopar.schedule.ir import Block, Buffer, Run, Schedule, map_blocks
+from autopar.schedule.prefetch import advance_gathers, slice_gathers
 from autopar.schedule.verifier import verify
 from autopar.spmd.graph import Graph
 from autopar.spmd.placement import Placement
 
-# Each is given the most bytes that are worth a copy into a bucket, and gives the new root block.
-Pass = Callable[[Schedule, int], Block]
+
+class Target(NamedTuple):
+    """What the passes need to know of the machine."""
+
+    bucket_bytes: int  # the most that are worth a copy into a bucket
+    overlaps: bool  # collectives can run behind compute
 
 
-def _buckets(schedule: Schedule, bucket_bytes: int) -> Block:
+Pass = Callable[[Schedule, Target], Block]  # gives the new root block
+
+
+def _buckets(schedule: Schedule, target: Target) -> Block:
     """A bucket holds several copies at once, so a plan that saves memory has none."""
-    if schedule.graph.saves_memory or not bucket_bytes:
+    if schedule.graph.saves_memory or not (most := target.bucket_bytes):
         return schedule.root
-    return map_blocks(schedule.root, lambda block: fill_buckets(block, schedule.mesh, bucket_bytes))
+    return map_blocks(schedule.root, lambda block: fill_buckets(block, schedule.mesh, most))
 
 
-def _barriers(schedule: Schedule, _: int) -> Block:
-    return map_blocks(schedule.root, lambda block: insert_barriers(block, schedule))
+def _advance(schedule: Schedule, target: Target) -> Block:
+    """Only a plan that saves memory has barriers that would hold its gathers back."""
+    if not (schedule.graph.saves_memory and target.overlaps):
+        return schedule.root
+    return map_blocks(schedule.root, advance_gathers)
+
+
+def _barriers(schedule: Schedule, target: Target) -> Block:
+    free = _free(schedule, target)
+    return map_blocks(schedule.root, lambda block: insert_barriers(block, schedule, free))
+
+
+def _free(schedule: Schedule, target: Target) -> set[Buffer]:
+    """A layer's gathered weights last one trip at most, so XLA may start on them when it likes."""
+    if not (schedule.graph.saves_memory and target.overlaps):
+        return set()
+    return {b for each, _ in schedule.walk() if isinstance(each, Run) for b in slice_gathers(each)}
 
 
 FIRST = "reshards"  # the name under which the schedule is shown as it was written
 PASSES: dict[str, Pass] = {
     "disjoint": lambda schedule, _: mark_disjoint(schedule.root),
     "buckets": _buckets,
+    "advance": _advance,
     "barriers": _barriers,
 }
 
@@ -40,14 +65,14 @@ PASSES: dict[str, Pass] = {
 def build_schedule(
     graph: Graph,
     placements: Sequence[Placement],
-    bucket_bytes: int,
+    target: Target,
     after: Callable[[str, Schedule], None] = lambda name, schedule: None,
 ) -> Schedule:
     schedule = write(graph, placements)
     verify(schedule)
     after(FIRST, schedule)
     for name, run in PASSES.items():
-        if (root := run(schedule, bucket_bytes)) is not schedule.root:
+        if (root := run(schedule, target)) is not schedule.root:
             schedule = dataclasses.replace(schedule, root=root)
             verify(schedule)
         after(name, schedule)

@@ -25,11 +25,14 @@ def format_schedule(schedule: Schedule) -> str:
 
     def lines(block: Block, indent: str) -> Iterator[str]:
         yield f"{indent}block({typed(block.inputs)})"
-        for each in block.body:
+        for at, each in enumerate(block.body):
             place = place_of(each.op) if isinstance(each, Run) else ""
-            yield f"{indent}  {typed(each.outputs)} = {_name(each)}({names.of(each.inputs)}){place}"
+            name = "a trip early: " * (at < block.ahead) + _name(each)
+            yield f"{indent}  {typed(each.outputs)} = {name}({names.of(each.inputs)}){place}"
             for region in regions_of(each):
                 yield from lines(region, indent + "    ")
+        if block.ahead_after:
+            yield f"{indent}  the next trip's early part waits for {names[block.ahead_after]}"
         yield f"{indent}  return {names.of(block.outputs)}"
 
     return "\n".join(lines(schedule.root, ""))

@@ -9,7 +9,17 @@ from autopar.errors import AutoparError
 from autopar.exchange.reshard import Step
 from autopar.layouts.layout import Layout
 from autopar.program.ir import Op, Program, Value
-from autopar.schedule.ir import Barrier, Block, Bucket, Buffer, Instruction, Run, Schedule, moves_of
+from autopar.schedule.ir import (
+    Barrier,
+    Block,
+    Bucket,
+    Buffer,
+    Instruction,
+    Run,
+    Schedule,
+    is_light,
+    moves_of,
+)
 from autopar.spmd.graph import Node
 from autopar.spmd.placement import place
 
@@ -45,8 +55,13 @@ class _Verifier:
         self._placed.add((node.kind, placement))
 
     def check_block(self, block: Block, program: Program) -> None:
-        """Every op runs once and in order, and every buffer is made once, before it is read."""
-        if [each.op for each in block.body if isinstance(each, Run)] != program.ops:
+        """Every op runs once, and in order unless it is light. Every buffer is made once, before it
+        is read."""
+        runs = [each for each in block.body if isinstance(each, Run)]
+        light = {run.op for run in runs if is_light(run)}
+        in_order = [run.op for run in runs if run.op not in light]
+        once = len(runs) == len(program.ops) and {run.op for run in runs} == set(program.ops)
+        if not once or in_order != [op for op in program.ops if op not in light]:
             raise _invalid("a block does not run its program's ops, once each and in order")
         self._check_made("a block", block.inputs, program.inputs)
         ready = set(block.inputs)
@@ -74,6 +89,7 @@ class _Verifier:
             self._check_made(op, instruction.outputs, op.results)
             for region, program in zip(instruction.regions, op.regions, strict=True):
                 self.check_block(region, program)
+                _check_ahead(instruction, region)
         elif isinstance(instruction, Barrier):
             if _contents(instruction.inputs) != _contents(instruction.outputs):
                 raise _invalid("a barrier changes a value or its layout")
@@ -120,6 +136,19 @@ class _Verifier:
             return True
         maker = self.graph.made_by[wanted].node
         return maker.traits.holds and maker.op.operands[0] is given
+
+
+def _check_ahead(loop: Run, body: Block) -> None:
+    """What runs a trip early has no effect, and reads only the slices of stacks."""
+    known = {body.inputs[i] for i in loop.traits.sliced(loop.op)} if loop.traits.sliced else set()
+    for each in body.body[: body.ahead]:
+        is_pure = is_light(each) or moves_of(each)
+        if not (is_pure and each.inputs and known.issuperset(each.inputs)):
+            raise _invalid(f"{_name(each)} cannot run a trip early")
+        known.update(each.outputs)
+    later = (buffer for each in body.body[body.ahead :] for buffer in each.outputs)
+    if body.ahead_after and body.ahead_after not in later:
+        raise _invalid("the next trip waits for a value that this one does not make")
 
 
 def _contents(buffers: Sequence[Buffer]) -> list[tuple[Value, Layout]]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from autopar.cost.forecast import totals
 from autopar.cost.machine import Machine
+from autopar.cost.memory import Usage, memory_usage
 from autopar.cost.objectives import Objective, Time
 from autopar.cost.prices import compute_seconds
 from autopar.effort import EFFORT
@@ -14,6 +16,8 @@ from autopar.passes.recomputation.policy import Policies, Policy
 from autopar.program.ir import Op
 from autopar.progress import Progress
 from autopar.schedule.holds import with_holds
+from autopar.schedule.ir import Schedule
+from autopar.schedule.prefetch import with_prefetch
 from autopar.search.fitting import fit
 from autopar.search.search import Scarce, Search
 from autopar.search.solution import Solution
@@ -63,9 +67,27 @@ def best(solutions: Sequence[Solution], limit: float, objective: Objective) -> S
     return min(solutions, key=lambda solution: (solution.usage.peak, cost(solution)))
 
 
+def prefetching(
+    schedule: Schedule, usage: Usage, machine: Machine, limit: float
+) -> tuple[Schedule, Usage]:
+    """Prefetch holds more and changes no layout, so it gets only the memory that is left over.
+
+    It also gathers once more, which gains nothing if the links are full already.
+    """
+    early = with_prefetch(schedule) if machine.target.overlaps else schedule
+    if early is schedule:
+        return schedule, usage
+    more, sending = memory_usage(early, machine), totals(early, machine).communication_seconds
+    has_room = _with_margin(more) <= limit and sending < totals(schedule, machine).seconds
+    return (early, more) if has_room else (schedule, usage)
+
+
 def _held(solution: Solution) -> float:
+    return _with_margin(solution.usage)
+
+
+def _with_margin(usage: Usage) -> float:
     """Arguments are known to the byte, so the margin is on the rest."""
-    usage = solution.usage
     return usage.peak + _MARGIN * (usage.peak - usage.arguments)
 
 

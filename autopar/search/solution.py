@@ -15,7 +15,7 @@ class Solution:
         self.answer, self.objective = answer, search.candidates.objective
         self._machine = self.objective.machine
         placements = search.placements(answer)
-        self.schedule = build_schedule(search.graph, placements, self._machine.bucket_bytes)
+        self.schedule = build_schedule(search.graph, placements, self._machine.target)
 
     @classmethod
     def best_of(cls, search: Search) -> Solution:

@@ -71,6 +71,8 @@ class OpTraits(NamedTuple):
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
+    # The operands of which each trip gets one slice. Its `local` must honour `Site.ahead`.
+    sliced: Callable[[Op], range] | None = None
     call: Callable[..., Any] | None = None  # the function that makes the op, for `infer`
     alternatives: bool = False  # just one of the regions runs
     cheap: bool = False  # made again for each consumer, in the layout that it wants

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array, lax
 
@@ -16,6 +16,17 @@ from autopar.spmd.placement import Placement
 from autopar.spmd.signature import Signature
 
 
+class Ahead(NamedTuple):
+    """The part of a loop's body that runs a trip early.
+
+    The rest also takes the trip's row and this part's results, and also gives back the row, at the
+    time when the next trip's part should start.
+    """
+
+    reads: Sequence[int]  # the operands whose slices it takes
+    run: Callable[..., list[Array]]
+
+
 @dataclass(frozen=True)
 class Site:
     op: Op
@@ -23,6 +34,7 @@ class Site:
     placement: Placement
     mesh: MeshShape
     regions: Sequence[Callable[..., list[Array]]] = ()  # their per-device code
+    ahead: Ahead | None = None
 
     def axes(self, factor: Hashable) -> Axes:
         """The mesh axes that split the factor of this name, if any do."""

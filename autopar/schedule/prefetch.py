@@ -1,0 +1,129 @@
+"""Starts gathers early enough that there is a matmul for them to run behind.
+
+XLA does that itself within a block, unless a barrier forbids it, but not across a loop's trips.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from autopar.schedule.ir import (
+    Block,
+    Buffer,
+    Instruction,
+    Move,
+    Run,
+    Schedule,
+    is_backward,
+    is_heavy,
+    is_light,
+    known_trips,
+    map_blocks,
+    regions_of,
+)
+from autopar.schedule.verifier import verify
+from autopar.spmd.graph import local_bytes
+
+_LEAST_BYTES = 2**20  # a smaller gather takes no longer than carrying its result would
+_LEAST_TRIPS = 4  # the last trip gathers for nothing, which a shorter loop may not make up for
+
+
+def advance_gathers(block: Block) -> Block:
+    """Puts each gather before the matmul ahead of its own, so that barriers let them overlap."""
+    body: list[Instruction] = []
+    since: list[Instruction] = []  # the last matmul, and what follows it
+    for instruction in block.body:
+        opens_backward = is_backward(instruction) and since and not is_backward(since[0])
+        if is_heavy(instruction) or regions_of(instruction) or opens_backward:
+            body += since
+            since = []
+        since.append(instruction)
+        if _gathers(instruction) and is_heavy(since[0]):
+            chain = _chain(since, instruction.outputs[0])
+            if not any(chain[0].inputs[0] in each.outputs for each in since):
+                body += chain
+                since = _without(since, chain)
+    return block._replace(body=body + since)
+
+
+def with_prefetch(schedule: Schedule) -> Schedule:
+    """Each trip of a scan gathers the weights with which the next trip begins."""
+
+    def rewrite(block: Block) -> Block:
+        body = [_prefetching(each, schedule) for each in block.body]
+        changed = any(new is not old for new, old in zip(body, block.body, strict=True))
+        return block._replace(body=body) if changed else block
+
+    if (root := map_blocks(schedule.root, rewrite)) is not schedule.root:
+        schedule = dataclasses.replace(schedule, root=root)
+        verify(schedule)
+    return schedule
+
+
+def slice_gathers(loop: Run) -> dict[Buffer, list[Instruction]]:
+    """What a loop gathers from its slices of stacks, each with the instructions that make it."""
+    if not loop.traits.sliced:
+        return {}
+    (block,) = loop.regions
+    slices = {block.inputs[i] for i in loop.traits.sliced(loop.op)}
+    chains = (_chain(block.body, each.outputs[0]) for each in block.body if _gathers(each))
+    return {chain[-1].outputs[0]: chain for chain in chains if chain[0].inputs[0] in slices}
+
+
+def _prefetching(loop: Instruction, schedule: Schedule) -> Instruction:
+    if not isinstance(loop, Run) or known_trips(loop) < _LEAST_TRIPS:
+        return loop
+    chains = {
+        gathered: chain
+        for gathered, chain in slice_gathers(loop).items()
+        if local_bytes(gathered.value, gathered.layout, schedule.mesh) >= _LEAST_BYTES
+        and not any(b.value.on_host for each in chain for b in (*each.inputs, *each.outputs))
+    }
+    if not chains or not (first := _needed_first(loop.regions[0], chains)):
+        return loop
+    (block,) = loop.regions
+    rest = _without(block.body, [each for gathered in first for each in chains[gathered]])
+    ahead = _without(block.body, rest)
+    # The links are free during the last matmul, by when this trip has all its own weights.
+    products = [each.outputs[0] for each in rest if is_heavy(each)]
+    after = products[-2] if len(products) > 1 else None
+    return loop._replace(
+        regions=(Block(block.inputs, ahead + rest, block.outputs, len(ahead), after),)
+    )
+
+
+def _needed_first(block: Block, gathered: Collection[Buffer]) -> set[Buffer]:
+    """Those of the first matmul to read any, and of others on its input, which XLA may merge."""
+    sources = {buffer: {buffer} for buffer in gathered}
+    first: set[Buffer] = set()
+    shared: set[Buffer] = set()
+    for each in block.body:
+        reads = {source for buffer in each.inputs for source in sources.get(buffer, ())}
+        if not (is_heavy(each) or regions_of(each)):
+            sources.update((b, reads) for b in each.outputs if reads and b not in gathered)
+        elif reads and (not first or not shared.isdisjoint(each.inputs)):
+            shared = shared or {buffer for buffer in each.inputs if buffer not in sources}
+            first |= reads
+    return first
+
+
+def _gathers(instruction: Instruction) -> bool:
+    return isinstance(instruction, Move) and instruction.step.kind == "all-gather"
+
+
+def _chain(body: Sequence[Instruction], buffer: Buffer) -> list[Instruction]:
+    """The gathers, casts and the like that make a buffer from one other, in their order."""
+    chain = []
+    for each in reversed(body):
+        if buffer in each.outputs:
+            if len(each.inputs) != 1 or not (_gathers(each) or is_light(each)):
+                break
+            chain.append(each)
+            (buffer,) = each.inputs
+    return chain[::-1]
+
+
+def _without(body: Sequence[Instruction], taken: Sequence[Instruction]) -> list[Instruction]:
+    gone = set(map(id, taken))
+    return [each for each in body if id(each) not in gone]
