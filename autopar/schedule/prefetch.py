@@ -6,9 +6,10 @@ XLA does that itself within a block, unless a barrier forbids it, but not across
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from autopar.schedule.ir import (
+    Barrier,
     Block,
     Buffer,
     Instruction,
@@ -21,6 +22,7 @@ from autopar.schedule.ir import (
     known_trips,
     map_blocks,
     regions_of,
+    with_inputs,
 )
 from autopar.schedule.verifier import verify
 from autopar.spmd.graph import local_bytes
@@ -47,11 +49,14 @@ def advance_gathers(block: Block) -> Block:
     return block._replace(body=body + since)
 
 
-def with_prefetch(schedule: Schedule) -> Schedule:
-    """Each trip of a scan gathers the weights with which the next trip begins."""
+def with_prefetch(schedule: Schedule, ties: bool) -> Schedule:
+    """Each trip of a scan gathers the weights with which the next trip begins.
+
+    `ties` is for a compiler that stores every product anyway, so that a barrier on one is free.
+    """
 
     def rewrite(block: Block) -> Block:
-        body = [_prefetching(each, schedule) for each in block.body]
+        body = [_prefetching(each, schedule, ties) for each in block.body]
         changed = any(new is not old for new, old in zip(body, block.body, strict=True))
         return block._replace(body=body) if changed else block
 
@@ -71,7 +76,7 @@ def slice_gathers(loop: Run) -> dict[Buffer, list[Instruction]]:
     return {chain[-1].outputs[0]: chain for chain in chains if chain[0].inputs[0] in slices}
 
 
-def _prefetching(loop: Instruction, schedule: Schedule) -> Instruction:
+def _prefetching(loop: Instruction, schedule: Schedule, ties: bool) -> Instruction:
     if not isinstance(loop, Run) or known_trips(loop) < _LEAST_TRIPS:
         return loop
     chains = {
@@ -85,12 +90,54 @@ def _prefetching(loop: Instruction, schedule: Schedule) -> Instruction:
     (block,) = loop.regions
     rest = _without(block.body, [each for gathered in first for each in chains[gathered]])
     ahead = _without(block.body, rest)
+    if ties:
+        later = {b: _without(chain, ahead) for b, chain in chains.items() if b not in first}
+        block = _tied(block._replace(body=rest), later)
+        rest = block.body
     # The links are free during the last matmul, by when this trip has all its own weights.
     products = [each.outputs[0] for each in rest if is_heavy(each)]
     after = products[-2] if len(products) > 1 else None
     return loop._replace(
         regions=(Block(block.inputs, ahead + rest, block.outputs, len(ahead), after),)
     )
+
+
+def _tied(block: Block, chains: Mapping[Buffer, list[Instruction]]) -> Block:
+    """Makes each gather due with the last product that its own matmul waits for.
+
+    XLA would leave it only the light ops between the two, such as a norm, to hide behind.
+    """
+    due = _due_with(block, chains)
+    latest: dict[Buffer, Buffer] = {}  # each buffer so far, or what a barrier has made of it
+    body: list[Instruction] = []
+    for each in block.body:
+        weights = [weight for weight, product in due.items() if product in each.outputs]
+        for step in (*(link for weight in weights for link in chains[weight]), each):
+            if not (step.outputs and step.outputs[0] in latest):
+                body.append(with_inputs(step, tuple(latest.get(b, b) for b in step.inputs)))
+                latest.update((buffer, buffer) for buffer in step.outputs)
+        if weights:
+            tied = (due[weights[0]], *weights)
+            body.append(Barrier(tied, tuple(Buffer(b.value, b.layout) for b in tied)))
+            latest.update(zip(tied, body[-1].outputs, strict=True))
+    return Block(block.inputs, body, tuple(latest.get(b, b) for b in block.outputs))
+
+
+def _due_with(block: Block, gathered: Collection[Buffer]) -> dict[Buffer, Buffer]:
+    """The last product that the first reader of each of these follows from, if there is one."""
+    order: dict[Buffer, int] = {}
+    follows: dict[Buffer, Buffer] = {}
+    due: dict[Buffer, Buffer | None] = {}
+    for at, each in enumerate(block.body):
+        products = (follows[buffer] for buffer in each.inputs if buffer in follows)
+        last = max(products, key=order.__getitem__, default=None)
+        due.update({b: last for b in each.inputs if b in gathered and b not in due})
+        if is_heavy(each):
+            order.update(dict.fromkeys(each.outputs, at))
+            follows.update((buffer, buffer) for buffer in each.outputs)
+        elif last:
+            follows.update(dict.fromkeys(each.outputs, last))
+    return {weight: product for weight, product in due.items() if product}
 
 
 def _needed_first(block: Block, gathered: Collection[Buffer]) -> set[Buffer]:

@@ -15,6 +15,7 @@ from autopar.passes.economies import rewritten
 from autopar.passes.recomputation.policy import Policies, Policy
 from autopar.program.ir import Op
 from autopar.progress import Progress
+from autopar.schedule.fusion import Fuses
 from autopar.schedule.holds import with_holds
 from autopar.schedule.ir import Schedule
 from autopar.schedule.prefetch import with_prefetch
@@ -74,7 +75,8 @@ def prefetching(
 
     It also gathers once more, which gains nothing if the links are full already.
     """
-    early = with_prefetch(schedule) if machine.target.overlaps else schedule
+    ties = machine.hardware.compiler.fuses_into < Fuses.MATMULS
+    early = with_prefetch(schedule, ties) if machine.target.overlaps else schedule
     if early is schedule:
         return schedule, usage
     more, sending = memory_usage(early, machine), totals(early, machine).communication_seconds
