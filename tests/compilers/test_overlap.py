@@ -37,6 +37,10 @@ def hidden(module, body):
     return found
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11),
+    reason="its XLA leaves the gather of k and v, 16 MiB, only the residual's sum to hide behind",
+)
 def test_on_an_h100_every_large_collective_of_a_layer_has_work_to_hide_behind():
     model = scanned.Scanned(8, 4096, 14336, heads=32, kv_heads=8, vocab=32768, batch=16, seq=4096)
     mesh = ap.offline_mesh({"data": 8, "model": 1}, "h100")
