@@ -58,7 +58,14 @@ _ON_SPARSE_CORES = {
     "xla_sc_disable_megacore_partitioning": True,
 }
 _BY_PLATFORM: dict[str, dict[str, Any]] = {"cpu": {}, "cuda": _GPU, "rocm": _GPU, "tpu": _TPU}
-_BY_CHIP = {"v5e": _WITHIN_MATMULS, **dict.fromkeys(("v5p", "v6e", "tpu7x"), _ON_SPARSE_CORES)}
+# By default a matmul's tiles get little of the core's own memory, and so it waits for HBM.
+_TILES_KIB = "xla_tpu_scoped_vmem_limit_kib"
+_BY_CHIP: dict[str, dict[str, Any]] = {
+    "v5e": {**_WITHIN_MATMULS, _TILES_KIB: 64 * 1024},
+    "v5p": {**_ON_SPARSE_CORES, _TILES_KIB: 48 * 1024},
+    "v6e": {**_ON_SPARSE_CORES, _TILES_KIB: 96 * 1024},
+    "tpu7x": _ON_SPARSE_CORES,
+}
 # Unless told, XLA for CPU drops barriers, and orders a program for speed whatever that holds.
 _LEAN_CPU = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
