@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench docs
+.PHONY: demo test test-slow test-compilers lint bench bench-compilers docs
 
 demo: $(VENV)/core.installed
 	$(BIN)/autopar demo
@@ -13,6 +13,14 @@ test: $(VENV)/dev.installed
 
 test-slow: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# The TPU and GPU compilers take 4 GB, and need no device. They get an environment of their own,
+# since JAX would look for those devices in every other one.
+test-compilers: $(VENV)-compilers/installed
+	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(VENV)-compilers/bin/python -m pytest -n 2 -m compilers tests/compilers $(ARGS)
+
+bench-compilers: $(VENV)-compilers/installed
+	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(VENV)-compilers/bin/python -m benchmarks $(or $(ARGS),fit pods)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -34,4 +42,9 @@ $(VENV)/core.installed: pyproject.toml
 
 $(VENV)/dev.installed: $(VENV)/core.installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+$(VENV)-compilers/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-compilers
+	$(VENV)-compilers/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[tpu,cuda]' pytest pytest-xdist
 	touch $@

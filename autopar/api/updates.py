@@ -158,7 +158,7 @@ def _children(node: Any) -> list[Any]:
 def _check_nothing_is_lost(
     containers: Sequence[tuple[Any, list[Any]]], result: Any, names: Mapping[int, str]
 ) -> None:
-    """Code for jit often uses its dicts and lists as scratch, so those only get a warning."""
+    """Only a warning, since code for jit often uses its arguments as scratch."""
     returned = set(map(id, jax.tree.leaves(result)))
     for node, before in containers:
         old, now = set(map(id, before)), _children(node)
@@ -171,6 +171,4 @@ def _check_nothing_is_lost(
             f"The function writes to a {type(node).__name__} among its arguments{where}, and the "
             "caller would never see it. Return the new value, or write to a copy."
         )
-        if not isinstance(node, dict | list):
-            raise AutoparError(text)
         warnings.warn(text, AutoparWarning, stacklevel=2)

@@ -145,7 +145,7 @@ def test_a_write_that_would_be_lost(mesh):
         return counter
 
     assert_same(ap.parallelize(bump, mesh)(Counter(X)).count, X + 1)
-    with pytest.raises(ap.AutoparError, match=r"writes to a Counter .* at c\.count"):
+    with pytest.warns(ap.AutoparWarning, match=r"writes to a Counter .* at c\.count"):
         ap.parallelize(lambda c: bump(c).count.sum(), mesh).plan(Counter(X))
     with pytest.warns(ap.AutoparWarning, match=r"writes to a dict .* at d\['x'\]"):
         ap.parallelize(lambda d: d.update(x=d["x"] + 1), mesh).plan({"x": X})
