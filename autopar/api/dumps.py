@@ -7,6 +7,7 @@ import sys
 
 from autopar.cost.machine import Machine
 from autopar.errors import AutoparError
+from autopar.passes import simplify as on_programs
 from autopar.program.ir import Program
 from autopar.program.printing import format_program
 from autopar.schedule import passes as on_schedules
@@ -14,7 +15,7 @@ from autopar.schedule.ir import Schedule
 from autopar.schedule.printing import format_schedule
 
 _VARIABLE = "AUTOPAR_PRINT_AFTER"
-STAGES = ("trace", "search", on_schedules.FIRST, *on_schedules.PASSES, "prefetch")
+STAGES = ("trace", *on_programs.PASSES, "search", on_schedules.FIRST, *on_schedules.PASSES, "prefetch")
 
 
 def print_after(stage: str, ir: Program | Schedule) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters, Selection, match_donated
-from autopar.api.dumps import print_passes_of
+from autopar.api.dumps import print_after, print_passes_of
 from autopar.api.pins import (
     argument_specs,
     pin_ops,
@@ -33,6 +33,7 @@ from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage, memory_usage
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.explain.fit import check_fits
+from autopar.garbage import collection_paused
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin
@@ -47,7 +48,8 @@ from autopar.rules import RULES
 from autopar.schedule.ir import Schedule
 from autopar.schedule.passes import build_schedule
 from autopar.search import strategies
-from autopar.search.economies import Budget, prefetching
+from autopar.search.economies import Budget
+from autopar.search.prefetching import prefetching
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
@@ -106,7 +108,8 @@ class Request:
         pin_ops(program, settings.op_specs, shape)
         closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
-        simplify(program, self.rules, shape, on_host)
+        print_after("trace", program)
+        simplify(program, self.rules, shape, on_host, print_after)
         graph = Graph(program, boundary, self.rules, shape)
         return Prepared(graph, traced, specs, out_specs, as_traced)
 
@@ -115,7 +118,7 @@ class Request:
     ) -> tuple[Plan, Traced]:
         """`earlier` is a plan for the same call in another trace context, which may do again."""
         settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
-        with planning_progress() as progress, _without_garbage_collection():
+        with planning_progress() as progress, collection_paused():
             prepared = self.prepare(call, arrived)
             schedule, usage = self._schedule(prepared, machine, earlier, progress)
             schedule, usage = prefetching(schedule, usage, machine, settings.memory_limit)
@@ -177,18 +180,6 @@ class Request:
             return plain.update(sharding=NamedSharding(mesh, spec, memory_kind=kind))
 
         return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Planning makes many small objects and few cycles, and each collection visits them all."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _warn_of_fallbacks(plan: Plan) -> None:

@@ -22,6 +22,7 @@ from autopar.spmd.site import Site
 class Objective(abc.ABC):
     """Every objective breaks ties towards less work on each device and fewer reshards."""
 
+    per_second = 1.0  # what a second is worth, in this objective's own unit
     hides = False  # whether a reshard that can run behind compute costs only what stays exposed
 
     def __init__(self, machine: Machine, tie_per_byte: float) -> None:
@@ -94,6 +95,7 @@ class Traffic(Objective):
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine, 1e-8)  # the least that float64 still tells apart in a large sum
+        self.per_second = machine.hardware.link_bandwidth
 
     def of_totals(self, totals: Totals) -> float:
         return totals.expected_bytes

@@ -40,15 +40,6 @@ def simplify(
     for name, run in PASSES.items():
         for block in list(program.blocks()):
             run(block, rewriter)
-            _drop_dead_ops(block)
+            block.drop_dead_ops()
         verify(program, name)
         after(name, program)
-
-
-def _drop_dead_ops(block: Program) -> None:
-    live, kept = set(block.outputs), []
-    for op in reversed(block.ops):
-        if op.has_effects or not live.isdisjoint(op.results):
-            live.update(op.operands)
-            kept.append(op)
-    block.ops = kept[::-1]

@@ -17,12 +17,11 @@ _COSTLY = 1e3  # the first plan's memory, in units of its cost, when memory is a
 
 
 def fit(
-    search: Search, limit: float, held: Callable[[Solution], float], progress: Progress
+    search: Search, limit: float, progress: Progress
 ) -> list[Solution]:
     """Solutions that close in on the limit from both sides, or towards the smallest peak.
 
-    Prices only guide the search: every solution is checked by a full liveness pass, and
-    `held` says how much of the limit it takes.
+    Prices only guide the search: every solution is checked by a full liveness pass.
     """
     scarce: dict[tuple[Node, int], float] = {
         (node, 0): 1 for node in search.graph.nodes if node.traits.holds
@@ -34,21 +33,21 @@ def fit(
             if earlier.answer.choices == answer.choices:
                 return earlier
         solutions.append(solution := Solution(search, answer))
-        if held(solution) > limit:
+        if solution.held > limit:
             scarce.update(_holders(search.graph, solution.usage))
         return solution
 
     progress("finding the quickest plan")
     loose = tight = attempt(search.solve())
-    costly = _COSTLY * (loose.answer.cost or 1.0) / max(held(loose), 1)
+    costly = _COSTLY * (loose.answer.cost or 1.0) / max(loose.held, 1)
     for _ in range(EFFORT.peaks):
-        if held(tight) <= limit:
+        if tight.held <= limit:
             break
         progress("finding the smallest plan")
         count, tight = len(solutions), attempt(search.solve(scarce, costly, tight.answer))
         if count == len(solutions):
             break
-    if held(tight) > limit or tight is loose:
+    if tight.held > limit or tight is loose:
         return solutions
 
     for _ in range(EFFORT.prices):
@@ -61,15 +60,15 @@ def fit(
         count, solution = len(solutions), attempt(search.solve(scarce, price, tight.answer))
         if count == len(solutions):
             break
-        loose, tight = (loose, solution) if held(solution) <= limit else (solution, tight)
+        loose, tight = (loose, solution) if solution.held <= limit else (solution, tight)
 
     for _ in range(EFFORT.blends):
         low, high = (search.held(solution.answer, scarce) for solution in (tight, loose))
-        room = (limit - held(tight)) / (held(loose) - held(tight))
+        room = (limit - tight.held) / (loose.held - tight.held)
         progress("using up the memory that is left")
         answer = search.blend(tight.answer, loose.answer, scarce, low + room * (high - low))
         count = len(solutions)
-        if answer is None or held(solution := attempt(answer)) <= limit or count == len(solutions):
+        if answer is None or (solution := attempt(answer)).held <= limit or count == len(solutions):
             break
         loose = solution
     return solutions

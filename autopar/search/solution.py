@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 
 from autopar.cost.forecast import Totals, totals
 from autopar.cost.memory import Usage, memory_usage
+from autopar.cost.objectives import Objective
 from autopar.schedule.passes import build_schedule
 from autopar.search.search import Answer, Search
+
+
+# Of the temporaries: the memory model's usual error, which a plan leaves free if it can.
+MARGIN = 0.1
 
 
 class Solution:
@@ -28,3 +34,25 @@ class Solution:
     @functools.cached_property
     def totals(self) -> Totals:
         return totals(self.schedule, self._machine)
+
+    @property
+    def held(self) -> float:
+        return with_margin(self.usage)
+
+
+def with_margin(usage: Usage) -> float:
+    """The peak with a margin. Arguments are known to the byte, so the margin is on the rest."""
+    return usage.peak + MARGIN * (usage.peak - usage.arguments)
+
+
+def best(solutions: Sequence[Solution], limit: float, objective: Objective) -> Solution:
+    """By the forecast of each schedule, which sees what a sum over nodes and edges cannot."""
+
+    def cost(solution: Solution) -> float:
+        return objective.of_totals(solution.totals)
+
+    measures: tuple[Callable[[Solution], float], ...] = (lambda s: s.held, lambda s: s.usage.peak)
+    for measure in measures:
+        if fitting := [solution for solution in solutions if measure(solution) <= limit]:
+            return min(fitting, key=cost)
+    return min(solutions, key=lambda solution: (solution.usage.peak, cost(solution)))

@@ -8,11 +8,11 @@ from autopar.cost.machine import Machine
 from autopar.cost.objectives import Time, Traffic
 from autopar.progress import Progress
 from autopar.search.candidates import Candidates
-from autopar.search.economies import Budget, best, within
+from autopar.search.economies import Budget, within
 from autopar.search.obstruction import obstructed_axes
 from autopar.search.roles import any_roles, propagated_roles
 from autopar.search.search import Search
-from autopar.search.solution import Solution
+from autopar.search.solution import Solution, best
 from autopar.spmd.graph import Graph, pin_of
 
 # Of the step: overlap is less sure than bytes, so a smaller gain is not worth sending more.

@@ -58,15 +58,16 @@ def many_readers(x, w):
     return jnp.sort(x, 0), jnp.sort(x.T, 1), jnp.sort(x, 1) @ w, lax.cumsum(x, 0), lax.sort(x, 0)
 
 
-@pytest.mark.parametrize("fn", [branches, open_loop, many_readers])
-def test_the_search_and_the_forecast_agree(fn):
+# A schedule also shares the first steps of two reshards, which a sum over pairs cannot see.
+@pytest.mark.parametrize(("fn", "saved"), [(branches, 0), (open_loop, 0), (many_readers, 0.01)])
+def test_the_search_and_the_forecast_agree(fn, saved):
     step = ap.parallelize(fn, GRID, (P("data", "model"), P("model")), hardware="cpu")
     plan = step.plan(array(4096, 4096), array(4096, 4096))
     graph = plan._schedule.graph
     solution = Solution.best_of(
         Search(graph, any_roles(graph), Candidates(graph, Time(plan._machine)))
     )
-    assert solution.answer.cost == pytest.approx(solution.totals.seconds, rel=1e-4)
+    assert 1 - saved - 1e-4 < solution.totals.seconds / solution.answer.cost <= 1
 
 
 @pytest.mark.parametrize("axes", [4, 6])
