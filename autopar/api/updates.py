@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from autopar.api.objects import held_variables, holds_objects, is_object, is_variable, pack, unpack
-from autopar.errors import AutoparError, AutoparWarning
+from autopar.errors import AutoparWarning
 
 Part = tuple[int, str]  # an object's number, and one of its attributes or "" for a whole Variable
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from autopar.errors import AutoparError
 from autopar.passes.chunking import Loops, run_all_in_pieces
-from autopar.passes.verifier import verify
 from autopar.passes.recomputation.rewrite import recompute
+from autopar.passes.verifier import verify
 from autopar.program.ir import Program
 from autopar.spmd.graph import Graph
 
@@ -26,7 +26,11 @@ def _in_pieces(graph: Graph, choice: Choice) -> Program:
 
 
 # In the order in which they are applied.
-PASSES: dict[str, Callable[[Graph, Choice], Program]] = {"micro-batches": _in_pieces, "recompute": _recompute, "chunks": _in_pieces}
+PASSES: dict[str, Callable[[Graph, Choice], Program]] = {
+    "micro-batches": _in_pieces,
+    "recompute": _recompute,
+    "chunks": _in_pieces,
+}
 
 
 def rewritten(graph: Graph, name: str, choice: Choice) -> Graph:

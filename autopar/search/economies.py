@@ -21,7 +21,9 @@ class Budget(NamedTuple):
     recompute: bool  # whether the program itself may change
 
 
-def within(budget: Budget, quickest: Solution, searching: Searching, progress: Progress) -> Solution:
+def within(
+    budget: Budget, quickest: Solution, searching: Searching, progress: Progress
+) -> Solution:
     limit, graph, objective = budget.limit, quickest.schedule.graph, quickest.objective
     if quickest.held <= limit:
         return quickest
@@ -73,7 +75,9 @@ def _rewritten(
         solution = leader.solution
         if solution.held <= limit and leader.repeated < EFFORT.least_gain * solution.totals.seconds:
             return
-        wanted = (solution.held - solution.usage.arguments) / max(limit - solution.usage.arguments, room / 2)
+        wanted = (solution.held - solution.usage.arguments) / max(
+            limit - solution.usage.arguments, room / 2
+        )
         if not (found := batches.at_least(math.ceil(count * max(wanted, 2)))) or found[0] == count:
             return
         count, smaller = found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from autopar.cost.memory import Usage
 from autopar.effort import EFFORT
@@ -16,9 +15,7 @@ from autopar.spmd.graph import Graph, Node
 _COSTLY = 1e3  # the first plan's memory, in units of its cost, when memory is all that counts
 
 
-def fit(
-    search: Search, limit: float, progress: Progress
-) -> list[Solution]:
+def fit(search: Search, limit: float, progress: Progress) -> list[Solution]:
     """Solutions that close in on the limit from both sides, or towards the smallest peak.
 
     Prices only guide the search: every solution is checked by a full liveness pass.

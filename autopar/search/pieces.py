@@ -52,7 +52,9 @@ def with_chunks(graph: Graph, room: float) -> Graph:
         seen.update(other for loop in around for other in loop.shrinks)
         free = [loop for loop in around if taken.isdisjoint(_all_ops(loop))]
         # The leading dimension is the batch, as a rule, which the devices want for themselves.
-        order = sorted(free, key=lambda x: (x.size < wanted, x.shrinks[value] == 0, _carried(x), -x.size))
+        order = sorted(
+            free, key=lambda x: (x.size < wanted, x.shrinks[value] == 0, _carried(x), -x.size)
+        )
         for loop in order[:1]:
             rows.append([*loop.key, _divisor(loop.size, wanted)])
             taken.update(_all_ops(loop))
@@ -70,7 +72,10 @@ def _large_values(graph: Graph, room: float) -> list[Value]:
 
 
 def _all_ops(loop: Loop) -> list[Op]:
-    return [*loop.ops, *(op for outer in loop.ops for block in outer.regions for op in block.walk())]
+    return [
+        *loop.ops,
+        *(op for outer in loop.ops for block in outer.regions for op in block.walk()),
+    ]
 
 
 def _carried(loop: Loop) -> int:

@@ -11,7 +11,6 @@ from autopar.cost.objectives import Objective
 from autopar.schedule.passes import build_schedule
 from autopar.search.search import Answer, Search
 
-
 # Of the temporaries: the memory model's usual error, which a plan leaves free if it can.
 MARGIN = 0.1
 
