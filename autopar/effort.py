@@ -18,6 +18,7 @@ class Effort(NamedTuple):
     paired_axes: int = 4
     sweeps: int = 2  # over all axes, if they take turns
     sweep_gain: float = 1e-3  # of the cost: sweeps stop when they gain less
+    least_variant_gain: float = 0.01  # of the cost, for which another form of the program is taken
 
     # Under a binding memory limit: how often the smallest plan is sought again, with the last peak
     # priced too; how many prices of memory are tried; and how many mixtures of two plans.

@@ -15,7 +15,14 @@ from autopar.schedule.ir import Schedule
 from autopar.schedule.printing import format_schedule
 
 _VARIABLE = "AUTOPAR_PRINT_AFTER"
-STAGES = ("trace", *on_programs.PASSES, "search", on_schedules.FIRST, *on_schedules.PASSES, "prefetch")
+STAGES = (
+    "trace",
+    *on_programs.PASSES,
+    "search",
+    on_schedules.FIRST,
+    *on_schedules.PASSES,
+    "prefetch",
+)
 
 
 def print_after(stage: str, ir: Program | Schedule) -> None:

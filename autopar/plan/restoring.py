@@ -9,7 +9,7 @@ from typing import Any
 from autopar.errors import AutoparError
 from autopar.layouts.layout import Layout
 from autopar.layouts.specs import Pin
-from autopar.passes.economies import rewritten
+from autopar.passes.variants import rewritten
 from autopar.plan.fingerprint import fingerprint, slots_of, values_of
 from autopar.plan.saving import SavedPlan, saved_mesh
 from autopar.program.ir import Value
@@ -32,7 +32,7 @@ def restore(saved: SavedPlan, graph: Graph, traced: str) -> Decisions:
         for rewrite in content.get("rewrites", ()):
             graph = rewritten(graph, *rewrite)
     except AutoparError as error:
-        raise OutOfDate(f"The plan's chunks do not fit the program: {error}") from error
+        raise OutOfDate(f"The plan's rewrites do not fit the program: {error}") from error
     graph = with_holds(graph) if content["holds"] else graph
     if content["program"] != fingerprint(graph.program):
         raise OutOfDate(

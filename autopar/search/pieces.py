@@ -8,7 +8,7 @@ import math
 
 from autopar.errors import AutoparError
 from autopar.passes.chunking import Loop, Loops
-from autopar.passes.economies import rewritten
+from autopar.passes.variants import rewritten
 from autopar.program.ir import Op, Value
 from autopar.spmd.graph import Graph
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from autopar.cost.machine import Machine
 from autopar.cost.prices import compute_seconds
 from autopar.effort import EFFORT
-from autopar.passes.economies import rewritten
 from autopar.passes.recomputation.policy import Policies, Policy
+from autopar.passes.variants import rewritten
 from autopar.program.ir import Op
 from autopar.schedule.holds import with_holds
 from autopar.search.pieces import with_chunks

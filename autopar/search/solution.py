@@ -35,6 +35,10 @@ class Solution:
         return totals(self.schedule, self._machine)
 
     @property
+    def cost(self) -> float:
+        return self.objective.of_totals(self.totals)
+
+    @property
     def held(self) -> float:
         return with_margin(self.usage)
 

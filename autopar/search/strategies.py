@@ -13,6 +13,7 @@ from autopar.search.obstruction import obstructed_axes
 from autopar.search.roles import any_roles, propagated_roles
 from autopar.search.search import Search
 from autopar.search.solution import Solution, best
+from autopar.search.variants import Found, best_variant
 from autopar.spmd.graph import Graph, pin_of
 
 # Of the step: overlap is less sure than bytes, so a smaller gain is not worth sending more.
@@ -20,9 +21,15 @@ _CLEAR_GAIN = 0.03
 
 
 def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
-    """The fewest bytes. An axis stays on the dimensions that it reaches from the pins, unless it
-    has to be moved anyway: then it may go wherever that is cheapest."""
+    """The fewest bytes."""
     progress("carrying the pins through the program")
+    found = best_variant(graph, lambda variant: _fewest_bytes(variant, machine), progress)
+    return within(budget, *found, progress)
+
+
+def _fewest_bytes(graph: Graph, machine: Machine) -> Found:
+    """An axis stays on the dimensions that it reaches from the pins, unless it has to be moved
+    anyway: then it may go wherever that is cheapest."""
     candidates = Candidates(graph, Traffic(machine))
 
     def searching(graph: Graph, free: Sequence[str] = ()) -> Search:
@@ -33,41 +40,41 @@ def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress
         freed = Solution.best_of(searching(graph, free))
         if freed.totals.expected_bytes <= solution.totals.expected_bytes - 1:
             solution = freed
-    return within(budget, solution, lambda graph: searching(graph, free), progress)
+    return Found(solution, lambda graph: searching(graph, free))
 
 
 def auto(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
     """The least time. The search is not always exact, so propagation competes too."""
     progress("finding the quickest plan")
-    candidates, quickest = _quickest(graph, machine)
-
-    def searching(graph: Graph) -> Search:
-        return Search(graph, any_roles(graph), candidates)
-
-    solutions = [within(budget, quickest, searching, progress)]
+    found = best_variant(graph, lambda variant: _quickest(variant, machine), progress)
+    solutions = [within(budget, *found, progress)]
     if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
         # On the program that the search chose: trying the others again would take as long.
-        chosen = solutions[0].schedule.graph.without_holds
-        solutions.append(propagate(chosen, machine, budget._replace(recompute=False), progress))
-    return best(solutions, budget.limit, candidates.objective)
+        carried = _fewest_bytes(solutions[0].schedule.graph.without_holds, machine)
+        solutions.append(within(budget._replace(recompute=False), *carried, progress))
+    return best(solutions, budget.limit, found.solution.objective)
 
 
-def _quickest(graph: Graph, machine: Machine) -> tuple[Candidates, Solution]:
+def _quickest(graph: Graph, machine: Machine) -> Found:
     """Counts every reshard in full, unless counting on overlap gives a clearly quicker schedule.
 
     A sum over reshards cannot tell whether the links have room behind compute. A simulation can.
     """
 
-    def solved(hides: bool) -> tuple[Candidates, Solution]:
+    def solved(hides: bool) -> Found:
         candidates = Candidates(graph, Time(machine, hides))
-        return candidates, Solution.best_of(Search(graph, any_roles(graph), candidates))
+
+        def searching(graph: Graph) -> Search:
+            return Search(graph, any_roles(graph), candidates)
+
+        return Found(Solution.best_of(searching(graph)), searching)
 
     plain = solved(hides=False)
-    goal = (1 - _CLEAR_GAIN) * plain[1].totals.seconds
-    if not machine.hardware.overlap or plain[1].totals.compute_seconds >= goal:
+    goal = (1 - _CLEAR_GAIN) * plain.solution.totals.seconds
+    if not machine.hardware.overlap or plain.solution.totals.compute_seconds >= goal:
         return plain
     hiding = solved(hides=True)
-    return hiding if hiding[1].totals.seconds < goal else plain
+    return hiding if hiding.solution.totals.seconds < goal else plain
 
 
 STRATEGIES = {"auto": auto, "propagate": propagate}

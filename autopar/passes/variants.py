@@ -1,4 +1,4 @@
-"""The rewrites that save memory, by name. The search chooses them, and a saved plan lists them."""
+"""The passes that do not always pay, by name. The search chooses them; a saved plan lists them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autopar.passes.verifier import verify
 from autopar.program.ir import Program
 from autopar.spmd.graph import Graph
 
-Choice = Sequence[Sequence[int]]  # rows of numbers, which JSON keeps as they are
+Choice = Sequence[Sequence[int]]  # rows of counts, which JSON keeps as they are
 
 
 def _recompute(graph: Graph, choice: Choice) -> Program:
@@ -25,7 +25,8 @@ def _in_pieces(graph: Graph, choice: Choice) -> Program:
     return run_all_in_pieces(graph.program, graph.rules, graph.mesh, chosen)
 
 
-# In the order in which they are applied.
+# Each makes a new program with the same inputs and outputs. A choice that does not suit the program
+# can come from a file, and raises AutoparError.
 PASSES: dict[str, Callable[[Graph, Choice], Program]] = {
     "micro-batches": _in_pieces,
     "recompute": _recompute,

@@ -1,0 +1,38 @@
+"""Tries other forms of a program, and keeps each one whose plan costs less."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from autopar.effort import EFFORT
+from autopar.passes.variants import Choice, rewritten
+from autopar.progress import Progress
+from autopar.schedule.ir import Schedule
+from autopar.search.recomputing import Searching
+from autopar.search.solution import Solution
+from autopar.spmd.graph import Graph
+
+
+class Found(NamedTuple):
+    """The best plan with no limit on memory, and the way to search a like program under one."""
+
+    solution: Solution
+    searching: Searching
+
+
+# For passes of passes/variants.py, in the order in which they are tried: the choices that may mend
+# the best schedule so far. Each costs a search, so a schedule with nothing to mend gets none.
+PROPOSERS: dict[str, Callable[[Schedule], Iterable[Choice]]] = {}
+
+
+def best_variant(graph: Graph, solve: Callable[[Graph], Found], progress: Progress) -> Found:
+    best = solve(graph)
+    for name, propose in PROPOSERS.items():
+        schedule = best.solution.schedule
+        for choice in propose(schedule):
+            progress(f"trying {name}")
+            found = solve(rewritten(schedule.graph, name, choice))
+            if found.solution.cost < (1 - EFFORT.least_variant_gain) * best.solution.cost:
+                best = found
+    return best
