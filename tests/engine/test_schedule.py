@@ -142,7 +142,7 @@ def test_the_verifier_holds_a_placement_to_its_rule():
     placements = list(schedule.placements)
     at = next(node.index for node in schedule.graph.nodes if node.signature.flops)
     placements[at] = placements[at]._replace(results=(Layout.whole(2),))
-    with pytest.raises(ap.AutoparError, match="the rule of dot_general .* does not allow"):
+    with pytest.raises(ap.AutoparError, match=r"the rule of dot_general .* does not allow"):
         verify(dataclasses.replace(schedule, placements=placements))
 
 
@@ -155,5 +155,5 @@ def test_the_ir_can_be_printed_after_any_pass(monkeypatch, capsys):
     assert "= hold(" in stages["search"] and "all-gather[d]" in stages["reshards"]
     assert stages["reshards"].count("= barrier(") == 0 < stages["barriers"].count("= barrier(")
     monkeypatch.setenv("AUTOPAR_PRINT_AFTER", "bucket")
-    with pytest.raises(ap.AutoparError, match="names 'bucket'.* buckets"):
+    with pytest.raises(ap.AutoparError, match=r"names 'bucket'.* buckets"):
         fsdp()[0].plan(*args)
