@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILERS := TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(VENV)-compilers/bin/python
 
 .PHONY: demo test test-slow test-compilers lint bench bench-compilers docs
 
@@ -17,10 +18,10 @@ test-slow: $(VENV)/dev.installed
 # The TPU and GPU compilers take 4 GB, and need no device. They get an environment of their own,
 # since JAX would look for those devices in every other one.
 test-compilers: $(VENV)-compilers/installed
-	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(VENV)-compilers/bin/python -m pytest -n 2 -m compilers tests/compilers $(ARGS)
+	$(COMPILERS) -m pytest -n 2 -rs -m compilers tests/compilers $(ARGS)
 
 bench-compilers: $(VENV)-compilers/installed
-	TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(VENV)-compilers/bin/python -m benchmarks $(or $(ARGS),fit pods)
+	$(COMPILERS) -m benchmarks $(or $(ARGS),fit pods)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -44,7 +45,10 @@ $(VENV)/dev.installed: $(VENV)/core.installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
 
+# libtpu exists only for Linux on x86-64, and not every package index carries it.
 $(VENV)-compilers/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-compilers
-	$(VENV)-compilers/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[tpu,cuda]' pytest pytest-xdist
+	$(COMPILERS) -m pip install --quiet --disable-pip-version-check --editable '.[cuda]' pytest pytest-xdist
+	$(COMPILERS) -m pip install --quiet --disable-pip-version-check "jax[tpu]==$$($(COMPILERS) -c 'import jax; print(jax.__version__)')" \
+		|| echo "The TPU compiler could not be installed. Everything that needs it will be skipped."
 	touch $@

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks import forecasts, planning, small, steps
+from benchmarks import fit, forecasts, planning, pods, small, steps
 from benchmarks.decoder import ALL
 
 BENCHMARKS = {
@@ -22,6 +22,8 @@ BENCHMARKS = {
     "dispatch": small.dispatch,
     "plan-quality": planning.quality,
     "forecasts": lambda _: forecasts.accuracy(),
+    "fit": fit.qwen2_vl_on_pods,
+    "pods": pods.against_recipes,
     "attention": lambda _: subprocess.run(
         [sys.executable, "-m", "benchmarks.attention"], check=True
     ),

@@ -28,7 +28,11 @@ def qwen2_vl_on_pods(_: object) -> None:
     for size, hardware, shape, (rows, tokens) in PODS:
         config = qwen.preset(size)
         recipe = Recipe.without_files(config, batch=rows, dtype="bfloat16")
-        mesh = ap.offline_mesh(dict(zip(("data", "model"), shape, strict=True)), hardware)
+        try:
+            mesh = ap.offline_mesh(dict(zip(("data", "model"), shape, strict=True)), hardware)
+        except ap.AutoparError as error:  # its compiler is not installed
+            row(size.upper(), hardware, f"Skipped. {error}")
+            continue
         args = recipe.state_shapes(), qwen.abstract_batch(config, rows, tokens, 1024)
         result = compare(ap.parallelize(recipe.step, mesh, **step_options(mesh)), args)
         plan, figures = result.plan, ["does not compile", "", ""]

@@ -13,15 +13,12 @@ from autopar.program.printing import format_program
 from autopar.schedule import passes as on_schedules
 from autopar.schedule.ir import Schedule
 from autopar.schedule.printing import format_schedule
+from autopar.search import overlapping
 
 _VARIABLE = "AUTOPAR_PRINT_AFTER"
 STAGES = (
-    "trace",
-    *on_programs.PASSES,
-    "search",
-    on_schedules.FIRST,
-    *on_schedules.PASSES,
-    "prefetch",
+    *("trace", *on_programs.PASSES, "search"),
+    *(on_schedules.FIRST, *on_schedules.PASSES, *overlapping.PASSES),
 )
 
 
@@ -37,7 +34,6 @@ def print_passes_of(schedule: Schedule, machine: Machine) -> None:
         print_after("search", schedule.graph.program)
         graph, placements = schedule.graph, schedule.placements
         on_schedules.build_schedule(graph, placements, machine.target, print_after)
-        print_after("prefetch", schedule)
 
 
 def _wanted() -> set[str]:

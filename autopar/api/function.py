@@ -17,6 +17,7 @@ from autopar.api.arguments import Args, Call, Kwargs, Selection, Static, split_s
 from autopar.api.contexts import TraceContext, current_context, is_staging
 from autopar.api.executable import Executable
 from autopar.api.hosts import check_hosts_agree
+from autopar.api.limits import within_limit
 from autopar.api.objects import holds_objects, pack
 from autopar.api.request import Request
 from autopar.api.updates import apply_updates, keep_moved
@@ -147,7 +148,7 @@ class Parallelized:
             if as_planned and executable.arrived.keys() <= arrived.keys():
                 return executable
         asked = (signature, *arrived.items())
-        executable = Executable(request, self._static, call, arrived, self._plans.get(asked))
+        executable = within_limit(request, self._static, call, arrived, self._plans.get(asked))
         self._plans[asked] = executable.plan
         if executable.reusable:
             known.append(executable)

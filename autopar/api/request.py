@@ -29,9 +29,9 @@ from autopar.api.pins import (
 )
 from autopar.api.updates import replaced_arguments
 from autopar.cost.machine import Machine
-from autopar.cost.memory import Usage, memory_usage
+from autopar.cost.memory import memory_usage
 from autopar.errors import AutoparError, AutoparWarning
-from autopar.explain.fit import check_fits
+from autopar.explain.fit import TIGHTEST, check_fits
 from autopar.garbage import collection_paused
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
@@ -48,7 +48,7 @@ from autopar.schedule.ir import Schedule
 from autopar.schedule.passes import build_schedule
 from autopar.search import strategies
 from autopar.search.economies import Budget
-from autopar.search.prefetching import prefetching
+from autopar.search.overlapping import overlapped
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
@@ -78,6 +78,11 @@ class Request:
     rules: RuleTable
     saved: saving.SavedPlan | None
     donate: Selection
+    overrun: float = 0.0  # bytes that the compiler was seen to need beyond the search's limit
+
+    @property
+    def _aim(self) -> float:
+        return max(self.settings.memory_limit - self.overrun, TIGHTEST)
 
     def specs_of(self, call: Call) -> list[Any]:
         return argument_specs(call, self.in_specs, self.kwarg_specs, self.parameters)
@@ -119,10 +124,12 @@ class Request:
         settings, machine = self.settings, Machine(self.settings.hardware, self.mesh)
         with planning_progress() as progress, collection_paused():
             prepared = self.prepare(call, arrived)
-            schedule, usage = self._schedule(prepared, machine, earlier, progress)
-            schedule, usage = prefetching(schedule, usage, machine, settings.memory_limit)
+            schedule = chosen = self._schedule(prepared, machine, earlier, progress)
+            print_passes_of(chosen, machine)
+            if settings.strategy == "auto":  # these passes send more, or in more collectives
+                schedule = overlapped(chosen, machine, self._aim, print_after)
+            usage = memory_usage(schedule, machine)
         _, traced, specs, out_specs, as_traced = prepared
-        print_passes_of(schedule, machine)
         if self.saved and self.saved.peak_bytes <= settings.memory_limit < usage.peak:
             _warn(
                 f"The saved plan is now forecast to hold {format_bytes(usage.peak)}, which is over "
@@ -145,7 +152,7 @@ class Request:
 
     def _schedule(
         self, prepared: Prepared, machine: Machine, earlier: Plan | None, progress: Progress
-    ) -> tuple[Schedule, Usage]:
+    ) -> Schedule:
         graph, settings, decisions = prepared.graph, self.settings, None
         if self.saved:
             try:
@@ -163,11 +170,9 @@ class Request:
             with contextlib.suppress(AutoparError):  # the program or its pins have changed
                 decisions = restore(earlier._saved, graph, prepared.fingerprint)
         if decisions:
-            schedule = build_schedule(*decisions, machine.target)
-            return schedule, memory_usage(schedule, machine)
-        budget = Budget(settings.memory_limit, settings.recompute)
-        solution = strategies.choose(settings.strategy, graph, machine, budget, progress)
-        return solution.schedule, solution.usage
+            return build_schedule(*decisions, machine.target)
+        budget = Budget(self._aim, settings.recompute)
+        return strategies.choose(settings.strategy, graph, machine, budget, progress).schedule
 
     def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
         def flat(*leaves: Any) -> Any:

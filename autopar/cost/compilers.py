@@ -1,7 +1,7 @@
 """What each platform's XLA does with a per-device program, as far as that bears on its cost.
 
 All of it was read from compiled programs and their buffer assignments, which
-`python -m benchmarks pods` compares with the forecasts.
+`python -m benchmarks fit` compares with the forecasts.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from autopar.cost.machine import Machine
-from autopar.cost.prices import compute_seconds, copied_share, exchanged
+from autopar.cost.prices import compute_seconds, copied_share, exchanged, seconds_in_pieces
 from autopar.cost.simulation import Task, simulate
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer
@@ -14,6 +14,7 @@ from autopar.schedule.ir import (
     Buffer,
     Instruction,
     Move,
+    Ring,
     Run,
     Schedule,
     known_trips,
@@ -42,7 +43,11 @@ class Sent(NamedTuple):
 def sent_by(instruction: Move | Run, schedule: Schedule) -> list[Transfer]:
     if isinstance(instruction, Move):
         value = instruction.inputs[0].value
-        return transfers(instruction.step, value.shape, value.itemsize, schedule.mesh)
+        sent = transfers(instruction.step, value.shape, value.itemsize, schedule.mesh)
+        if not instruction.in_ring:
+            return sent
+        hops = schedule.mesh.ways(sent[0].axes) - 1
+        return [Transfer("collective-permute", sent[0].axes, sent[0].bytes / hops)] * hops
     node = instruction.node
     return exchanged(node, schedule.site(node)) if node and node.traits.exchange else []
 
@@ -69,7 +74,8 @@ def totals(schedule: Schedule, machine: Machine) -> Totals:
 
 
 def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -> Totals:
-    rows = [_of_instruction(instruction, schedule, machine) for instruction in block.body]
+    rings = {id(ring.move): _of_ring(ring, schedule, machine) for ring in block.rings()}
+    rows = [rings.get(id(each)) or _of_instruction(each, schedule, machine) for each in block.body]
     total = _sum([Totals(*(runs * x for x in _sum(rows))), *rows[: block.ahead]])
     if not total.communication_seconds:
         return total
@@ -81,6 +87,8 @@ def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -
 def _task(instruction: Instruction, row: Totals, machine: Machine) -> Task:
     if regions_of(instruction):  # no collective runs across its edge, so it holds the links
         return Task(instruction, 0.0, row.seconds)
+    if isinstance(instruction, Move) and instruction.in_ring:  # what it hides is not in its row
+        return Task(instruction, row.compute_seconds, row.seconds - row.compute_seconds)
     overlap = min((machine.overlap(move.step.kind) for move in moves_of(instruction)), default=0.0)
     return Task(instruction, row.compute_seconds, row.communication_seconds, overlap)
 
@@ -99,6 +107,21 @@ def _of_instruction(instruction: Instruction, schedule: Schedule, machine: Machi
     return Totals(
         sum(each.transfer.bytes for each in sent), sending, compute, own, compute + sending
     )
+
+
+def _of_ring(ring: Ring, schedule: Schedule, machine: Machine) -> Totals:
+    """What it adds to its matmul: smaller pieces, a copy, and the hops that a piece cannot hide."""
+    node, mesh, result = ring.run.node, schedule.mesh, ring.run.outputs[0]
+    assert node is not None
+    placement, count = schedule.placements[node.index], mesh.ways(ring.move.step.axes)
+    cut = seconds_in_pieces(node, placement, machine, ring.operand, count)
+    copy = machine.compute_seconds(0, 2 * local_bytes(result.value, result.layout, mesh))
+    extra = cut - compute_seconds(node, placement, machine) + copy
+    sent = communication(ring.move, schedule, machine)
+    sending = sum(each.seconds for each in sent)
+    hidden = machine.overlap("collective-permute") * min(sending, cut * (count - 1) / count)
+    size = sum(each.transfer.bytes for each in sent)
+    return Totals(size, sending, extra, 0.0, extra + sending - hidden)
 
 
 def _sum(rows: list[Totals]) -> Totals:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -52,17 +53,44 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         )
     if traits.aliases or traits.cheap:
         return 0.0
-    touched: float = made_bytes(node, placement, mesh)
     if traits.fuses:
         # A fused kernel reads and writes once for all its ops, of which it has about four.
-        return machine.compute_seconds(0, 2 * touched / 4)
-    operands = zip(node.op.operands, placement.operands, strict=True)
-    touched += sum(local_bytes(*pair, mesh) for pair in operands)
-    if not (flops := local_flops(node, placement, mesh)):
+        return machine.compute_seconds(0, 2 * made_bytes(node, placement, mesh) / 4)
+    sizes = _local_sizes(node, placement, mesh)
+    return _kernel_seconds(node, local_flops(node, placement, mesh), sizes, machine)
+
+
+def seconds_in_pieces(
+    node: Node, placement: Placement, machine: Machine, operand: int, pieces: int
+) -> float:
+    """Of a matmul that runs once for each piece of one operand, and makes a piece of its result."""
+    sizes = _local_sizes(node, placement, machine.mesh)
+    sizes[operand] //= pieces
+    sizes[-1] //= pieces
+    flops = local_flops(node, placement, machine.mesh) / pieces
+    return pieces * _kernel_seconds(node, flops, sizes, machine)
+
+
+def attention_seconds(op: Op, flops: float, machine: Machine) -> float:
+    """Of a flash kernel that does so much arithmetic on operands like this op's."""
+    hardware = machine.hardware
+    return machine.compute_seconds(flops / (hardware.attention_share * _speed(op, hardware)), 0)
+
+
+def _local_sizes(node: Node, placement: Placement, mesh: MeshShape) -> list[int]:
+    """The elements of each operand, and then of each result."""
+    values, layouts = node.op.operands + node.op.results, placement.operands + placement.results
+    return [x.size // mesh.ways(own.split_axes) for x, own in zip(values, layouts, strict=True)]
+
+
+def _kernel_seconds(node: Node, flops: float, sizes: Sequence[int], machine: Machine) -> float:
+    values = node.op.operands + node.op.results
+    touched = sum(size * value.itemsize for size, value in zip(sizes, values, strict=True))
+    if not flops:
         return machine.compute_seconds(0, touched)
     hardware = machine.hardware
-    share = hardware.attention_share if traits.kernel else hardware.matmul_share
-    share *= _speed(node.op, hardware) * _filled(node, placement, flops, machine)
+    share = hardware.attention_share if node.traits.kernel else hardware.matmul_share
+    share *= _speed(node.op, hardware) * _filled(node, sizes, flops, hardware)
     return machine.compute_seconds(flops / share, touched) + hardware.matmul_latency
 
 
@@ -79,23 +107,16 @@ def _speed(op: Op, hardware: Hardware) -> float:
     return hardware.highest_speed if is_full else hardware.float32_speed
 
 
-def _filled(node: Node, placement: Placement, flops: float, machine: Machine) -> float:
+def _filled(node: Node, sizes: Sequence[int], flops: float, hardware: Hardware) -> float:
     """The share of the matrix units' work that is on data and not on padding."""
-    op, hardware = node.op, machine.hardware
+    op = node.op
 
     def of_tiles(side: int) -> float:
         return side / (side + -side % hardware.matmul_tile) if side else 1.0
 
     if node.traits.kernel:  # each of attention's products has one side as short as a head is wide
         return of_tiles(op.operands[0].shape[-1])
-    values, layouts = (
-        (*op.operands[:2], op.results[0]),
-        (*placement.operands[:2], placement.results[0]),
-    )
-    sizes = [
-        max(value.size // machine.mesh.ways(layout.split_axes), 1)
-        for value, layout in zip(values, layouts, strict=True)
-    ]
+    sizes = [max(size, 1) for size in (*sizes[:2], sizes[len(op.operands)])]
     # Each element of an array is used as often as the side that the array lacks is long.
     tiles = math.prod(of_tiles(round(flops / 2 / size)) for size in sizes)
     # The last wave is half empty on average. With less work than that, kernels cut it finer.

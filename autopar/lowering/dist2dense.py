@@ -20,11 +20,23 @@ from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
 from autopar.lowering.buckets import run_together
+from autopar.lowering.rings import run_ring
 from autopar.program import memory
 from autopar.program.context import as_written, at_line
 from autopar.program.ir import Origin, Value
 from autopar.program.promotion import standard_promotion
-from autopar.schedule.ir import Barrier, Block, Bucket, Buffer, Instruction, Run, Schedule, moves_of
+from autopar.schedule.ir import (
+    Barrier,
+    Block,
+    Bucket,
+    Buffer,
+    Instruction,
+    Move,
+    Ring,
+    Run,
+    Schedule,
+    moves_of,
+)
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import OpTraits
 from autopar.spmd.signature import Signature
@@ -75,13 +87,22 @@ def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
 @standard_promotion()
 def _run_block(schedule: Schedule, block: Block, *inputs: Array) -> list[Array]:
     env: dict[Buffer, Any] = dict(zip(block.inputs, inputs, strict=True))
+    rings = {id(ring.run): ring for ring in block.rings()}
     for instruction in block.body:
-        operands = [env[buffer] for buffer in instruction.inputs]
-        env.update(zip(instruction.outputs, _run(schedule, instruction, operands), strict=True))
+        if not (isinstance(instruction, Move) and instruction.in_ring):
+            unit = rings.get(id(instruction), instruction)
+            operands = [env[buffer] for buffer in unit.inputs]
+            env.update(zip(unit.outputs, _run(schedule, unit, operands), strict=True))
     return [jnp.asarray(env[buffer]) for buffer in block.outputs]
 
 
-def _run(schedule: Schedule, instruction: Instruction, operands: Sequence[Any]) -> Sequence[Array]:
+def _run(
+    schedule: Schedule, instruction: Instruction | Ring, operands: Sequence[Any]
+) -> Sequence[Array]:
+    if isinstance(instruction, Ring):
+        assert instruction.run.node is not None
+        with as_written(instruction.run.op.origin):
+            return run_ring(instruction, schedule.site(instruction.run.node), operands)
     if isinstance(instruction, Run):
         with as_written(instruction.op.origin):
             return _run_op(schedule, instruction, operands)

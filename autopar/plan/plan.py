@@ -16,7 +16,9 @@ from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
 from autopar.errors import AutoparError
 from autopar.explain import findings
+from autopar.explain.attention import slow_attention
 from autopar.explain.findings import Collective, Fallback, Loss
+from autopar.explain.pieces import pieces
 from autopar.explain.recomputation import Recomputed, recomputed
 from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
@@ -132,7 +134,8 @@ class Plan:
 
     def summary(self) -> dict[str, Any]:
         """The forecast figures, ready for `json.dumps`. Sizes are bytes, and times seconds."""
-        limit = self._settings.memory_limit
+        limit, cut = self._settings.memory_limit, pieces(self._schedule)
+        slow = slow_attention(self._schedule, self._machine, self.step_seconds)
         return {
             "version": 1,
             "mesh": dict(self._schedule.mesh),
@@ -146,6 +149,10 @@ class Plan:
             "peak_bytes": self.peak_bytes,
             "memory_limit": int(limit) if 0 < limit < float("inf") else None,
             "memory_by_kind": self.memory_by_kind,
+            "recomputed_seconds": sum(row.seconds for row in self.recomputed),
+            "micro_batches": cut.micro_batches,
+            "chunks": cut.chunks,
+            "slow_attention": [row._asdict() for row in slow],
             "wire_bytes": self.wire_bytes,
             "bytes_by_axis": self.bytes_by_axis,
             "kernels": self.kernels,
@@ -221,6 +228,7 @@ class Plan:
             collectives=self.collectives,
             losses=self.losses,
             fallbacks=self.fallbacks,
+            recomputed=self.recomputed,
         )
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
 from autopar.explain.diagnosis import ADVICE, path_of
 from autopar.explain.findings import Collective, Fallback, Loss
+from autopar.explain.recomputation import Recomputed
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
 from autopar.program.ir import Value
@@ -33,6 +34,7 @@ class PlanView(NamedTuple):
     collectives: Sequence[Collective]
     losses: Sequence[Loss]
     fallbacks: Sequence[Fallback]
+    recomputed: Sequence[Recomputed]
 
 
 class Arrays(NamedTuple):

@@ -50,10 +50,12 @@ class _Report:
         view = self.view
         scopes = "The share of each scope's op time that each axis splits. The rest is repeated."
         model = _section("The model", tag("p", scopes), scope_tree(view, self.palette, self.whole))
-        memory = _section("Memory", pictures.memory_timeline(view))
+        saved = tag("p", f"To hold less: {text}.") if (text := screen.savings(view)) else ""
+        memory = _section("Memory", pictures.memory_timeline(view), saved)
         report = tag(
             "div.autopar.tex2jax_ignore.mathjax_ignore",  # or notebooks typeset a name with $ in it
             self._header(),
+            [tag("p.loss", f"{line}.") for line in screen.slow_attention(view)],
             self._fallbacks(),
             tag("div.sides", model, tag("div", memory, self._devices())),
             self._collectives(),

@@ -73,9 +73,36 @@ def _figures(view: PlanView) -> list[str]:
         f"{title(view)}. Figures are forecasts, for one device and one step.",
         f"Time     {time}",
         memory(view),
+        *([f"Saves    {saved}"] if (saved := savings(view)) else []),
         f"Sent     {sent}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
         *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
+        *(f"Quicker  {line}" for line in slow_attention(view)[:1]),
+    ]
+
+
+def savings(view: PlanView) -> str:
+    """How the step holds less than its program would."""
+    figures, parts = view.figures, []
+    if figures["micro_batches"] > 1:
+        parts.append(f"{figures['micro_batches']} micro-batches")
+    if view.recomputed:
+        first, size = view.recomputed[0], sum(row.bytes for row in view.recomputed)
+        parts.append(
+            f"recomputes {format_bytes(size)} in {format_seconds(figures['recomputed_seconds'])}, "
+            f"above all {first.op} at {short(first.source)}"
+        )
+    parts += (f"{count} chunks at {short(source)}" for source, count in figures["chunks"].items())
+    return "; ".join(parts)
+
+
+def slow_attention(view: PlanView) -> list[str]:
+    step = view.figures["step_seconds"]
+    return [
+        f"ap.ops.flash_attention at {short(row['source'])} would save about "
+        f"{format_seconds(saved)}, {saved / step:.0%} of the step"
+        for row in view.figures["slow_attention"]
+        for saved in [row["seconds"] - row["flash_seconds"]]
     ]
 
 

@@ -44,6 +44,7 @@ class Move(NamedTuple):
     outputs: tuple[Buffer, ...]
     wanted_by: End
     bitwise: bool = False  # at most one term of each sum is not zero, so bits are added as integers
+    in_ring: bool = False  # it and the matmul next to it are a Ring
 
 
 class Bucket(NamedTuple):
@@ -70,6 +71,57 @@ class Barrier(NamedTuple):
 Instruction = Run | Move | Bucket | Barrier
 
 
+class Ring(NamedTuple):
+    """A gather and the matmul after it, or a matmul and the reduce-scatter after it, as one.
+
+    The matmul runs once for each device's block of `dim` of one operand, and makes that block of
+    `result_dim`.
+    """
+
+    move: Move
+    run: Run
+    operand: int
+    dim: int
+    result_dim: int
+
+    @classmethod
+    def of(cls, move: Move, run: Instruction | None) -> Ring | None:
+        if not (isinstance(run, Run) and run.node and is_heavy(run)) or move.bitwise:
+            return None
+        buffers, signature = (*run.inputs, *run.outputs), run.node.signature
+        takes_any_rows = run.traits.padding and not run.traits.local
+        if not takes_any_rows or any(b.value.on_host or b.value.itemsize < 2 for b in buffers):
+            return None
+        if move.step.kind == "all-gather" and run.inputs.count(move.outputs[0]) == 1:
+            dims = signature.operands[run.inputs.index(move.outputs[0])]
+        elif move.step.kind == "reduce-scatter" and run.outputs == move.inputs:
+            (dims,) = signature.results
+        else:
+            return None
+        ends = zip(dims, move.step.before.dims, move.step.after.dims, strict=True)
+        (cut,) = (factors for factors, before, after in ends if before != after)
+        places = [(at, own.index(cut)) for at, own in enumerate(signature.operands) if cut in own]
+        if len(places) != 1 or cut not in signature.results[0]:
+            return None
+        return cls(move, run, *places[0], signature.results[0].index(cut))
+
+    @property
+    def gathers(self) -> bool:
+        return self.move.step.kind == "all-gather"
+
+    @property
+    def in_order(self) -> list[Instruction]:
+        return [self.move, self.run] if self.gathers else [self.run, self.move]
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(self.move.inputs[0] if b in self.move.outputs else b for b in self.run.inputs)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return (*self.move.outputs, *self.run.outputs) if self.gathers else self.move.outputs
+
+
 class Block(NamedTuple):
     inputs: tuple[Buffer, ...]
     body: list[Instruction]
@@ -84,6 +136,14 @@ class Block(NamedTuple):
         """What one trip makes for the next to read."""
         read = {*self.outputs, *(b for each in self.body[self.ahead :] for b in each.inputs)}
         return [b for each in self.body[: self.ahead] for b in each.outputs if b in read]
+
+    def rings(self) -> Iterator[Ring]:
+        for before, each, after in zip(
+            [None, *self.body], self.body, [*self.body[1:], None], strict=False
+        ):
+            if isinstance(each, Move) and each.in_ring:
+                partner = after if each.step.kind == "all-gather" else before
+                yield from filter(None, [Ring.of(each, partner)])
 
 
 @dataclass(frozen=True, eq=False)

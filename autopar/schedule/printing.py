@@ -44,4 +44,5 @@ def _name(instruction: Instruction) -> str:
     if not (moves := moves_of(instruction)):
         return "barrier"
     manner = "bucket of " if isinstance(instruction, Bucket) else "bitwise " * moves[0].bitwise
+    manner += "ring " * moves[0].in_ring
     return f"{manner}{moves[0].step.kind}[{'+'.join(moves[0].step.axes)}]"

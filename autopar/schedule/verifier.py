@@ -75,6 +75,7 @@ class _Verifier:
         if not ready.issuperset(block.outputs):
             raise _invalid("a block returns a value that it does not make")
         self._check_read(program, block.outputs, program.outputs)
+        _check_rings(block)
         for buffer in ready:
             if fault := self._fault(buffer.layout, buffer.value.shape):
                 maker = buffer.value.producer or buffer.value.name
@@ -149,6 +150,17 @@ def _check_ahead(loop: Run, body: Block) -> None:
     later = (buffer for each in body.body[body.ahead :] for buffer in each.outputs)
     if body.ahead_after and body.ahead_after not in later:
         raise _invalid("the next trip waits for a value that this one does not make")
+
+
+def _check_rings(block: Block) -> None:
+    """Each has a matmul of its own, whose whole result is never made if the ring scatters it."""
+    if not (count := sum(move.in_ring for each in block.body for move in moves_of(each))):
+        return
+    rings = list(block.rings())
+    unmade = {ring.run.outputs[0] for ring in rings if not ring.gathers}
+    reads = [*block.outputs, *(buffer for each in block.body for buffer in each.inputs)]
+    if len({r.run.op for r in rings}) != count or sum(b in unmade for b in reads) != len(unmade):
+        raise _invalid("a collective matmul is not next to a matmul that it can cut")
 
 
 def _contents(buffers: Sequence[Buffer]) -> list[tuple[Value, Layout]]:

@@ -23,12 +23,14 @@ class MicroBatches:
 
     @functools.cached_property
     def _loops(self) -> list[Loop]:
-        return Loops(self._graph.program, self._graph.rules).micro_batches()
+        """First the one that cuts the most bytes, which is that over the batch as a rule."""
+        found = Loops(self._graph.program, self._graph.rules).micro_batches()
+        return sorted(found, key=lambda loop: -sum(value.nbytes for value in loop.shrinks))
 
     def at_least(self, count: int) -> tuple[int, Graph] | None:
         """The program in so many micro-batches, or the next count above that divides the batch."""
         for loop in self._loops:
-            pieces = _divisor(loop.size, count)
+            pieces = _divisor(loop.size, count, self._graph.mesh.devices)
             with contextlib.suppress(AutoparError):  # a pin does not divide the pieces
                 return pieces, rewritten(self._graph, "micro-batches", [[*loop.key, pieces]])
         return None
@@ -56,7 +58,7 @@ def with_chunks(graph: Graph, room: float) -> Graph:
             free, key=lambda x: (x.size < wanted, x.shrinks[value] == 0, _carried(x), -x.size)
         )
         for loop in order[:1]:
-            rows.append([*loop.key, _divisor(loop.size, wanted)])
+            rows.append([*loop.key, _divisor(loop.size, wanted, 1)])
             taken.update(_all_ops(loop))
     with contextlib.suppress(AutoparError):  # a pin does not divide the pieces
         return rewritten(graph, "chunks", rows) if rows else graph
@@ -83,5 +85,8 @@ def _carried(loop: Loop) -> int:
     return sum(value.nbytes for value in loop.leaving if isinstance(loop.made.get(value), str))
 
 
-def _divisor(size: int, least: int) -> int:
-    return next((count for count in range(max(least, 2), size) if size % count == 0), size)
+def _divisor(size: int, least: int, devices: int) -> int:
+    """If possible one whose pieces can still be split over as many of the devices as the whole."""
+    counts = [count for count in range(max(least, 2), size) if size % count == 0]
+    even = (count for count in counts if size // count % math.gcd(size, devices) == 0)
+    return next(even, counts[0] if counts else size)

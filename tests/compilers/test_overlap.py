@@ -48,7 +48,6 @@ def test_on_an_h100_every_large_collective_of_a_layer_has_work_to_hide_behind():
         scanned.train_step(keep=("q", "k", "v", "out")),
         mesh,
         in_specs=model.specs(mesh, RECIPES["FSDP"]),
-        strategy="propagate",
         donate_argnums=0,
     )
     module = Module(step.lower(*model.abstract_arguments()).compile().as_text())

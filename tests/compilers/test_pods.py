@@ -18,7 +18,7 @@ from autopar.compiled.comparison import compare
 from autopar.models import qwen2_vl as qwen
 from autopar.training.placement import step_options
 from autopar.training.step import Recipe
-from tests.engine.limited import PROGRAMS
+from tests.engine.limited import PROGRAMS, limited
 
 pytestmark = [
     pytest.mark.compilers,
@@ -75,6 +75,13 @@ def test_make_mesh_follows_the_torus(hardware, shape, monkeypatch):
         assert np.prod(np.ptp([device.coords for device in group], axis=0) + 1) == shape[1]
 
 
+@pytest.mark.parametrize("hardware", ["v5e", "h100"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_binding_limit_holds_as_compiled(name, hardware):
+    step, args, limit = limited(name, ap.offline_mesh({"a": 2, "b": 4}, hardware))
+    assert step.lower(*args).compile().memory_analysis().peak_memory_in_bytes <= limit
+
+
 SCRIPT = """
 import jax
 def build():
@@ -104,18 +111,21 @@ def test_a_step_that_the_compiler_refuses(tmp_path, capsys):
     assert not figures["fits"] and "memory" in figures["compiled"]["reason"]
 
 
-def test_nothing_runs_there():
-    step = ap.parallelize(lambda x: x + 1, ap.offline_mesh({"d": 4}, "v5e"))
+@pytest.mark.parametrize("hardware", ["v5e", "h100"])
+def test_nothing_runs_there(hardware):
+    step = ap.parallelize(lambda x: x + 1, ap.offline_mesh({"d": 4}, hardware))
     with pytest.raises(ap.AutoparError, match="offline mesh cannot run"):
         step(np.ones(4))
 
 
-def test_it_needs_no_settings_even_after_jax_has_started():
-    code = """
+@pytest.mark.parametrize(("hardware", "platform"), [("h100", "gpu"), ("v5e", "tpu")])
+def test_it_needs_no_settings_even_after_jax_has_started(hardware, platform):
+    ap.offline_mesh({"d": 4}, hardware)  # skips if its compiler is not installed
+    code = f"""
 import jax, autopar as ap
 jax.numpy.ones(1)
-print([ap.offline_mesh({"d": 4}, name).devices.flat[0].platform for name in ("h100", "v5e")])
+print(ap.offline_mesh(dict(d=4), "{hardware}").devices.flat[0].platform)
 """
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    assert done.stdout.strip() == "['gpu', 'tpu']", done.stderr
+    assert done.stdout.strip() == platform, done.stderr

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+import autopar as ap
+
 
 def array(*shape, dtype=jnp.float32):
     return jax.ShapeDtypeStruct(shape, dtype)
@@ -67,3 +69,10 @@ PROGRAMS = {
     "spectral": (spectral, [array(512, 257)] * 4, array(256, 512, 512)),
     "head": (head, array(1024, 32768), array(16384, 1024), array(16384, dtype=jnp.int32)),
 }
+
+
+def limited(name, mesh):
+    """A program's gradient under a limit that its quickest plan exceeds by a half."""
+    loss, *args = PROGRAMS[name]
+    limit = ap.parallelize(jax.grad(loss), mesh).plan(*args).peak_bytes * 2 // 3
+    return ap.parallelize(jax.grad(loss), mesh, memory_limit=limit), args, limit

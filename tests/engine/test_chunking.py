@@ -241,9 +241,9 @@ def test_a_key_finds_its_loop_again_and_the_old_program_stays():
     found = [*loops.micro_batches(), *loops.around(first.values(*LOGITS)[0])]
     assert [loop.size for loop in found] == [BATCH, BATCH, SEQ]
     for loop in found:
-        again = chunking.loop_at(second.program, ap.RULES, tuple(json.loads(json.dumps(loop.key))))
-        mine = chunking.run_in_pieces(first.program, ap.RULES, first.shape, loop, 2)
-        theirs = chunking.run_in_pieces(second.program, ap.RULES, first.shape, again, 2)
+        again = second.loops().at(tuple(json.loads(json.dumps(loop.key))))
+        mine = chunking.run_all_in_pieces(first.program, ap.RULES, first.shape, [(loop, 2)])
+        theirs = chunking.run_all_in_pieces(second.program, ap.RULES, first.shape, [(again, 2)])
         assert format_program(mine) == format_program(theirs) != text
         assert [str(x) for x in mine.inputs] == [str(x) for x in first.program.inputs]
         assert loop.origin.source.startswith(__file__)

@@ -17,6 +17,8 @@ from autopar.schedule import prefetch
 from autopar.schedule.ir import Barrier, is_heavy, map_blocks, moves_of, regions_of
 from autopar.schedule.printing import format_schedule
 from autopar.schedule.verifier import verify
+from autopar.search import strategies
+from tests.support import floats, make_mesh, sent_bytes
 
 HIDING = "xla_gpu_enable_latency_hiding_scheduler"
 
@@ -64,6 +66,12 @@ def _small_weights_count(monkeypatch):
     monkeypatch.setattr(prefetch, "_LEAST_BYTES", 4 * WIDTH * WIDTH)
 
 
+@pytest.fixture(autouse=True)
+def _layouts_follow_the_pins(monkeypatch):
+    """At these sizes the quickest plan would gather whole stacks, and leave nothing to overlap."""
+    monkeypatch.setitem(strategies.STRATEGIES, "auto", strategies.propagate)
+
+
 def layer(x, w):
     h = jnp.tanh(x @ w["a"]) * (x @ w["b"].T)
     return x + h @ w["c"], h.sum(1)
@@ -97,7 +105,7 @@ def arguments(layers, rows=4096):
 
 def fsdp(loss, **options):
     step = jax.value_and_grad(loss)
-    options = {"hardware": "h100", "strategy": "propagate", "recompute": False, **options}
+    options = {"hardware": "h100", "recompute": False, **options}
     mesh = jax.make_mesh((8,), ("d",))
     return ap.parallelize(step, mesh, in_specs=(STACK, P("d")), out_specs=(P(), STACK), **options)
 
@@ -139,6 +147,7 @@ def test_prefetch_is_counted_and_shown():
     plan, plain = step.plan(*args), fsdp(scanned(), hardware="cpu").plan(*args)
     assert prefetched(plan)[0] == 2, "the two matmuls that read the layer's input"
     assert not prefetched(plain)
+    assert fsdp(scanned(), strategy="propagate").plan(*args).wire_bytes == plain.wire_bytes
     extra = sum(prefetched(plan)) * 4 * WIDTH * WIDTH * 7 // 8
     assert plan.wire_bytes == plain.wire_bytes + extra
     assert sum(collective.bytes for collective in plan.collectives) == plan.wire_bytes
@@ -184,3 +193,62 @@ def test_a_plan_that_saves_memory_leaves_a_matmul_for_each_gather_to_hide_behind
     assert len(found) > 8
     assert found.count(0) <= 1, "only the backward pass's first"
     assert_right(step, unrolled, args)
+
+
+def tensor_and_sequence_parallel(hardware, mesh):
+    def loss(weights, x):
+        def block(x, w):
+            hidden = jnp.tanh(x @ w[0])
+            return x + lax.with_sharding_constraint(hidden @ w[1], P(None, mesh.axis_names)), None
+
+        return jnp.mean(lax.scan(block, x, weights)[0].astype("float32") ** 2)
+
+    axes = mesh.axis_names
+    specs = (P(None, None, axes), P(None, axes)), P(None, axes)
+    return loss, ap.parallelize(jax.value_and_grad(loss), mesh, specs, hardware=hardware)
+
+
+def rings(plan):
+    return [ring for body in bodies(plan) for ring in body.rings()]
+
+
+def test_a_collective_matmul_is_taken_only_where_it_pays():
+    def plan(tokens, hardware="h100"):
+        shapes = (2, 8192, 32768), (2, 32768, 8192), (2, tokens, 8192)
+        up, down, x = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+        _, step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)))
+        return step.plan((up, down), x)
+
+    large = plan(16384)
+    assert {ring.gathers for ring in rings(large)} == {True, False}
+    assert "ring reduce-scatter[d]" in format_schedule(large._schedule)
+    assert sum(collective.bytes for collective in large.collectives) == large.wire_bytes
+    assert not rings(plan(64))
+    serial = plan(16384, dataclasses.replace(ap.Hardware.preset("h100"), overlap=0))
+    assert not rings(serial)
+    assert large.step_seconds < serial.step_seconds and large.wire_bytes == serial.wire_bytes
+
+
+@pytest.mark.parametrize("sizes", [{"d": 4}, {"a": 2, "b": 3}], ids=["one axis", "two"])
+def test_a_collective_matmul_keeps_the_values_and_the_bytes(sizes):
+    # Slow chips with no latency, so that rings pay at small sizes.
+    free = dict.fromkeys(("link_latency", "matmul_latency"), 1e-12)
+    slow = {"flops": 1e9, "link_bandwidth": 1e8, "matmul_tile": 1, "matmul_wave": 1}
+    hardware = dataclasses.replace(ap.Hardware.preset("h100"), **free, **slow)
+    loss, step = tensor_and_sequence_parallel(hardware, make_mesh(**sizes))
+    args = (floats(2, 16, 96) / 4, floats(2, 96, 16) / 8), floats(2, 24, 16)
+    plan = step.plan(*args)
+    assert {ring.gathers for ring in rings(plan)} == {True, False}
+    assert sent_bytes(step.lower(*args).compile()) == plan.wire_bytes
+    ap.testing.assert_same_result(step, *args)
+
+
+def test_the_verifier_refuses_a_ring_without_its_matmul():
+    schedule = fsdp(scanned(), strategy="propagate").plan(*arguments(4))._schedule
+
+    def in_rings(block):
+        body = [each._replace(in_ring=True) if moves_of(each) else each for each in block.body]
+        return block._replace(body=body)
+
+    with pytest.raises(ap.AutoparError, match="collective matmul is not next to"):
+        verify(dataclasses.replace(schedule, root=map_blocks(schedule.root, in_rings)))

@@ -161,9 +161,10 @@ def test_causal_sequences_get_cudnn_only_if_queries_and_keys_are_packed_alike(st
 
 
 def test_a_causal_ring_gets_cudnn(stand_in):
-    qkv, ids = operands(1, 32, 32), np.arange(32, dtype=np.int32)[None] // 3 % 3
+    qkv, ids = operands(1, 256, 256), np.arange(256, dtype=np.int32)[None] // 3 % 3
     specs = (*[P(None, "d")] * 3, P())
-    run = ap.parallelize(gradients_of(by_ids), make_mesh(d=4), specs, memory_limit="min")
+    options = {"memory_limit": "min", "recompute": False}
+    run = ap.parallelize(gradients_of(by_ids), make_mesh(d=4), specs, **options)
     assert all("in a ring" in kernel for kernel in run.plan(*qkv, ids).kernels.values())
     check(run, qkv, [ids], same_id(ids))
 

@@ -370,7 +370,7 @@ def linear_algebra(a, b, v, z):
     linalg, positive = lax.linalg, a @ a.mT + np.eye(3, dtype=np.float32)
     return [
         [linalg.cholesky(positive), linalg.eigh(positive), linalg.lu(a), linalg.svd(b)],
-        [linalg.qr(a), linalg.qr(a, pivoting=True), linalg.eig(a), linalg.schur(a)],
+        [linalg.qr(a), linalg.qr(a, pivoting=True), linalg.schur(a)],
         [linalg.hessenberg(a), linalg.tridiagonal(positive), linalg.householder_product(a, v)],
         [jnp.linalg.qr(a, "raw"), linalg.ormqr(a, v, b)],
         linalg.lu_pivots_to_permutation(ints(0, 3, 12, 3) + (v > 9), 3),
@@ -380,6 +380,12 @@ def linear_algebra(a, b, v, z):
         linalg.symmetric_product(b, positive),
         [jnp.fft.fft(z), jnp.fft.irfft(jnp.fft.rfft(z.real)), jnp.fft.fft2(b)],
     ]
+
+
+@case("Linear algebra and FFT", floats(12, 3, 3))
+def eigenvalues(a):
+    """Apart, as JAX 0.10 sometimes gets them wrong beside other LAPACK calls on one device."""
+    return lax.linalg.eig(a)
 
 
 @functools.cache

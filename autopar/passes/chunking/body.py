@@ -262,7 +262,7 @@ def write_loop(
     operands = [*(outer[x] for x in body.consts), *starts, *(stack for stack, _ in slices)]
     totals = [start.like() for start in starts]
     stacks = [Value((pieces, *body.values[y].shape), y.dtype) for y in cut]
-    params = {"length": pieces, "reverse": False, "unroll": 1}
+    params: dict[str, Any] = {"length": pieces, "reverse": False, "unroll": 1, "pieces": loop.kind}
     params |= {"consts": len(body.consts), "carry": len(carried)}
     around.add(Op("scan", operands, totals + stacks, params, origin, scan_p, (region,)))
     for (y, _, _), total in zip(carried, totals, strict=True):

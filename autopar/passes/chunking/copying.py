@@ -12,7 +12,6 @@ from autopar.passes.chunking.body import Setting, write_loop
 from autopar.passes.chunking.finding import Loop
 from autopar.passes.chunking.regions import drop_unread, pass_in
 from autopar.passes.chunking.spreading import Index
-from autopar.passes.verifier import verify
 from autopar.program.ir import Op, Program, Value
 from autopar.program.source import short
 from autopar.spmd.rewriter import Rewriter
@@ -79,7 +78,6 @@ def run_all_in_pieces(
                 drop_unread(op)
         copy_cheap_ops(block, Rewriter(mesh, rules, {}))
         block.drop_dead_ops()
-    verify(new, "chunking")
     return new
 
 

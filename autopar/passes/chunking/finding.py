@@ -30,6 +30,11 @@ class Loop(NamedTuple):
     wanted: Mapping[Slot, Share]
     by_position: frozenset[Op]
 
+    @property
+    def kind(self) -> str:
+        """A loop over most of the step is found from an argument, and others from a result."""
+        return "micro-batches" if len(self.key) == 2 else "chunks"
+
 
 class Loops:
     """Indexes a program once. Finding a loop around a value then costs about that loop's size."""
@@ -75,7 +80,9 @@ class Loops:
         return loop
 
     def _flops(self) -> dict[Op, float]:
-        return {op: self._index.flops(op) for op in self._index.program.ops}
+        """In a program with no matmul, the elements that each op makes stand in for them."""
+        flops = {op: self._index.flops(op) for op in self._index.program.ops}
+        return flops if any(flops.values()) else {op: _computed(op) for op in flops}
 
     def _around(self, value: Value, dim: int) -> Loop | None:
         index, maker = self._index, value.producer
@@ -217,6 +224,12 @@ class Loops:
                 yield from ((x, share.dim) for x in (value, *op.results))
                 for operand, own in zip(op.operands, step.operands, strict=True):
                     yield from self._remade(operand, own)
+
+
+def _computed(op: Op) -> float:
+    """An op that only widens its operands, or has none, does no work that a piece would share."""
+    made, read = (max((x.size for x in side), default=0) for side in (op.results, op.operands))
+    return made if made <= read else 0
 
 
 def _closure(start: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> set[Op]:
