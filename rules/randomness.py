@@ -89,6 +89,11 @@ def _positions(whole: Shape, rows: Sequence[Array], first_dim: int) -> tuple[Arr
     return high, low
 
 
+def _bits_scratch(site: Site, platform: str) -> int:
+    """On a CPU, JAX hashes in a loop, which leaves two words for each element."""
+    return 8 * math.prod(site.result_shape()) if platform == "cpu" else 0
+
+
 def _poisson(keys: Array, rates: Array, **_: Any) -> Array:
     """For `infer`, since JAX does not export the primitive."""
     return jax.vmap(_poisson)(keys, rates) if keys.ndim else jax.random.poisson(keys, rates)
@@ -105,6 +110,7 @@ RULES = {
         local=_bits_local,
         pieces=Padding(allows=lambda op, dim: dim in range(op.operands[0].ndim)),
         at_rows=_bits_rows,
+        scratch=_bits_scratch,
         fuses=True,
     ),
     "random_fold_in": _for_keys("4, 4 -> 4", _fold_in),

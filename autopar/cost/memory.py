@@ -96,6 +96,7 @@ class _Model:
         lives = [
             *self._buffers(block, fusion, order, free),
             *self._scratch(order),
+            *self._unfused(block, order),
             *self._prefetched(block, order),
             *self._hoisted_casts(order),
             *self._copied_state(fusion, order, in_place),
@@ -159,8 +160,9 @@ class _Model:
         for time, (instruction, _) in enumerate(order):
             size = 0.0
             if isinstance(instruction, Run):
-                if instruction.node and (scratch := instruction.traits.scratch):
-                    size = scratch(self.schedule.site(instruction.node), self.platform)
+                if instruction.node and not fuses(instruction) and instruction.traits.scratch:
+                    site = self.schedule.site(instruction.node)
+                    size = instruction.traits.scratch(site, self.platform)
             elif self.compiler.transposes_for_collectives:
                 shares = (
                     (copied_share(m.step, self.schedule.mesh), m) for m in moves_of(instruction)
@@ -170,6 +172,27 @@ class _Model:
                 yield _Life(
                     time, time, Held(instruction.outputs[0], int(size), _COPIES, None, instruction)
                 )
+
+    def _unfused(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
+        """The scratch of an op that otherwise fuses, such as random bits. XLA works out a mask from
+        that for each of its readers, and so holds it until the last."""
+        starts = {id(kernel.instruction): time for time, kernel in enumerate(order)}
+        lives: dict[Buffer, _Life] = {}
+        source: dict[Buffer, Buffer | None] = {}  # of what follows from it and constants alone
+        now = 0
+        for each in block.body:
+            now = starts.get(id(each), now)
+            read = {found for buffer in each.inputs if (found := source.get(buffer))}
+            lives |= {b: lives[b]._replace(last=max(lives[b].last, now)) for b in read}
+            if not (isinstance(each, Run) and each.node and fuses(each) and each.outputs):
+                continue
+            scratch, made = each.traits.scratch, each.outputs[0]
+            if scratch and (size := scratch(self.schedule.site(each.node), self.platform)):
+                source[made] = made
+                lives[made] = _Life(now, now, Held(made, size, _COPIES, None, each))
+            elif len(read) < 2 and all(b in source or not b.value.ndim for b in each.inputs):
+                source[made] = next(iter(read), None)
+        yield from lives.values()
 
     def _prefetched(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
         """The next trip's copy, which XLA may start on at any time in this one."""

@@ -75,13 +75,12 @@ def _attentions(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
 
 def _is_softmax(graph: Graph, node: Node) -> bool:
     """Whether it is an exponential that is then summed along a dimension."""
-    factors = (
-        factor
-        for user in _users(graph, node)
-        if not user.signature.flops
-        for factor in user.signature.factors
-    )
-    return node.op.primitive is lax.exp_p and any(f.split.reduction == "sum" for f in factors)
+    if node.op.primitive is not lax.exp_p:
+        return False
+    casts = (user for user in _users(graph, node) if user.traits.moves_data)
+    readers = (user for each in (node, *casts) for user in _users(graph, each))
+    factors = (f for user in readers if not user.signature.flops for f in user.signature.factors)
+    return any(factor.split.reduction == "sum" for factor in factors)
 
 
 def _users(graph: Graph, node: Node) -> Iterator[Node]:

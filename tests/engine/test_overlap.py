@@ -205,7 +205,7 @@ def tensor_and_sequence_parallel(hardware, mesh):
 
     axes = mesh.axis_names
     specs = (P(None, None, axes), P(None, axes)), P(None, axes)
-    return loss, ap.parallelize(jax.value_and_grad(loss), mesh, specs, hardware=hardware)
+    return ap.parallelize(jax.value_and_grad(loss), mesh, specs, hardware=hardware)
 
 
 def rings(plan):
@@ -216,7 +216,7 @@ def test_a_collective_matmul_is_taken_only_where_it_pays():
     def plan(tokens, hardware="h100"):
         shapes = (2, 8192, 32768), (2, 32768, 8192), (2, tokens, 8192)
         up, down, x = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
-        _, step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)))
+        step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)))
         return step.plan((up, down), x)
 
     large = plan(16384)
@@ -235,7 +235,7 @@ def test_a_collective_matmul_keeps_the_values_and_the_bytes(sizes):
     free = dict.fromkeys(("link_latency", "matmul_latency"), 1e-12)
     slow = {"flops": 1e9, "link_bandwidth": 1e8, "matmul_tile": 1, "matmul_wave": 1}
     hardware = dataclasses.replace(ap.Hardware.preset("h100"), **free, **slow)
-    loss, step = tensor_and_sequence_parallel(hardware, make_mesh(**sizes))
+    step = tensor_and_sequence_parallel(hardware, make_mesh(**sizes))
     args = (floats(2, 16, 96) / 4, floats(2, 96, 16) / 8), floats(2, 24, 16)
     plan = step.plan(*args)
     assert {ring.gathers for ring in rings(plan)} == {True, False}
