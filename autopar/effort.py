@@ -19,6 +19,8 @@ class Effort(NamedTuple):
     sweeps: int = 2  # over all axes, if they take turns
     sweep_gain: float = 1e-3  # of the cost: sweeps stop when they gain less
     least_variant_gain: float = 0.01  # of the cost, for which another form of the program is taken
+    least_stake: float = 0.04  # of the cost, that a size must waste to be worth such a try
+    obstacle_reach: int = 16  # values, from a reshard to the size that may have caused it
 
     # Under a binding memory limit: how often the smallest plan is sought again, with the last peak
     # priced too; how many prices of memory are tried; and how many mixtures of two plans.

@@ -14,6 +14,7 @@ from autopar.exchange import device
 from autopar.layouts.mesh import Axes
 from autopar.program.ir import Op
 from autopar.rules.access import Access, slices_of, window_of
+from autopar.rules.bounds import within_table
 from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
@@ -176,6 +177,7 @@ def _scatter_rule(combine: Split | None = None, rewrite: Rewrite = batch_aranges
         local=_scatter_local,
         rewrite=rewrite,
         padding=_PADDING,
+        avoids_spare=within_table,
     )
 
 
@@ -195,6 +197,7 @@ RULES = {
         rewrite=static_gather,
         moves_data=True,
         padding=_PADDING,
+        avoids_spare=within_table,
     ),
     "scatter": _scatter_rule(rewrite=static_set),
     "scatter-mul": _scatter_rule(),

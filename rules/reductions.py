@@ -17,6 +17,7 @@ from autopar.layouts.mesh import Axes
 from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
 from autopar.program.ir import Op
+from autopar.rules.bounds import neutral_to
 from autopar.rules.ordering import derivative_call
 from autopar.spmd.examples import Example, example
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -105,6 +106,7 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
         local=local,
         exchange=exchange,
         padding=Padding(),
+        avoids_spare=neutral_to(how),  # of equals, the first wins
     )
 
 
@@ -137,7 +139,15 @@ def _softmax_rule(
         size = math.prod(shape) // shape[dim] * max(site.op.results[0].itemsize, 4)
         return [site.sends("all-reduce", dim, size)] * reductions
 
-    return builtin(shown, derive, local=local, exchange=exchange, call=call, padding=Padding())
+    return builtin(
+        shown,
+        derive,
+        local=local,
+        exchange=exchange,
+        call=call,
+        padding=Padding(),
+        avoids_spare=neutral_to("max" if reductions > 1 else "sum"),
+    )
 
 
 def _log_softmax(total: Callable[..., Array], greatest: Callable[..., Array], x: Array) -> Array:

@@ -37,7 +37,7 @@ class Executable:
     ) -> None:
         self.call, self.arrived = call, arrived
         self.plan, traced = request.plan(call, arrived, earlier)
-        self.layouts = [buffer.layout for buffer in self.plan._schedule.root.inputs]
+        self.layouts = self.plan._schedule.seen(self.plan._schedule.root.inputs)
         self.shardings = jax.tree.leaves((self.plan.in_shardings, self.plan.kwarg_shardings))
         # A tracer from an enclosing transformation is gone by the next call.
         self.reusable = not any(isinstance(x, jax.core.Tracer) for x in traced.captured)

@@ -22,7 +22,7 @@ from autopar.program import memory
 from autopar.program.builder import Builder
 from autopar.program.divergence import warn_of_unmet
 from autopar.program.ir import Program, Value
-from autopar.schedule.ir import Buffer
+from autopar.schedule.ir import Buffer, Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,14 +178,14 @@ def pin_result_memory(program: Program, out_specs: Sequence[Any], kept: Mapping[
 
 
 def shardings_of(
-    specs: Sequence[Any], buffers: Sequence[Buffer], mesh: AnyMesh
+    specs: Sequence[Any], schedule: Schedule, buffers: Sequence[Buffer], mesh: AnyMesh
 ) -> list[NamedSharding]:
     """A spec that the user gave comes back as it was written."""
     shardings = []
-    for given, buffer in zip(specs, buffers, strict=False):
+    for given, buffer, layout in zip(specs, buffers, schedule.seen(buffers), strict=False):
         spec = getattr(given, "spec", given)
         if spec is None or any(entry is PartitionSpec.UNCONSTRAINED for entry in spec):
-            spec = short_spec(buffer.layout)
+            spec = short_spec(layout)
         kind = memory.HOST if buffer.value.on_host else getattr(given, "memory_kind", None)
         shardings.append(NamedSharding(mesh, spec, memory_kind=kind))
     return shardings

@@ -36,6 +36,7 @@ from autopar.garbage import collection_paused
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin
+from autopar.passes.growing import with_even_pins
 from autopar.passes.simplify import simplify
 from autopar.plan import saving
 from autopar.plan.fingerprint import fingerprint
@@ -114,7 +115,7 @@ class Request:
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
         print_after("trace", program)
         simplify(program, self.rules, shape, on_host, print_after)
-        graph = Graph(program, boundary, self.rules, shape)
+        graph = with_even_pins(Graph(program, boundary, self.rules, shape))
         return Prepared(graph, traced, specs, out_specs, as_traced)
 
     def plan(
@@ -125,6 +126,7 @@ class Request:
         with planning_progress() as progress, collection_paused():
             prepared = self.prepare(call, arrived)
             schedule = chosen = self._schedule(prepared, machine, earlier, progress)
+            machine = machine.on(chosen.mesh)
             print_passes_of(chosen, machine)
             if settings.strategy == "auto":  # these passes send more, or in more collectives
                 schedule = overlapped(chosen, machine, self._aim, print_after)
@@ -138,10 +140,12 @@ class Request:
         else:
             usable = settings.hardware.memory_bytes
             check_fits(schedule, usage, settings.memory_limit, usable, settings.recompute)
-        args, kwargs = call.tree.unflatten(shardings_of(specs, schedule.root.inputs, self.mesh))
+        args, kwargs = call.tree.unflatten(
+            shardings_of(specs, schedule, schedule.root.inputs, self.mesh)
+        )
         out_tree = jax.tree.structure(traced.results)
         outs = jax.tree.unflatten(
-            out_tree, shardings_of(out_specs, schedule.root.outputs, self.mesh)
+            out_tree, shardings_of(out_specs, schedule, schedule.root.outputs, self.mesh)
         )
         paths = call.result_paths(traced.results)
         plan = Plan(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -22,6 +23,15 @@ class Machine:
         self.hardware, self.mesh = hardware, MeshShape.of(mesh)
         self._islands = _islands(hardware, mesh).reshape(tuple(self.mesh.values()))
         self._rates = functools.cache(self._rates_of)
+
+    def on(self, mesh: MeshShape) -> Machine:
+        """The same devices, by the axes of a mesh that is cut from this one."""
+        if mesh == self.mesh:
+            return self
+        finer = copy.copy(self)
+        finer.mesh, finer._islands = mesh, self._islands.reshape(tuple(mesh.values()))
+        finer._rates = functools.cache(finer._rates_of)
+        return finer
 
     def compute_seconds(self, flops: float, touched_bytes: float) -> float:
         """The roofline. `flops` are those that the peak rate would do in the same time."""
@@ -73,8 +83,15 @@ class Machine:
         """Within the first island."""
         inside = np.argwhere(self._islands == self._islands.flat[0])
         sizes = tuple(len(np.unique(places)) for places in inside.T)
-        along = tuple(axis in axes for axis in self.mesh)
-        return torus.spans(sizes, along, self.hardware.torus_dimensions, self.hardware.torus_ring)
+        along, size_of = (
+            tuple(axis in axes for axis in self.mesh),
+            dict(zip(self.mesh, sizes, strict=True)),
+        )
+        laid = tuple(
+            math.prod(map(size_of.__getitem__, self.mesh.parts((a,)))) for a in self.mesh.whole
+        )
+        hardware = self.hardware
+        return torus.spans(laid, sizes, along, hardware.torus_dimensions, hardware.torus_ring)
 
 
 def _on_torus(kind: str, spans: Sequence[torus.Span]) -> tuple[float, float]:

@@ -48,15 +48,21 @@ def slice_shape(chips: int, dimensions: int) -> tuple[int, ...]:
 
 
 def spans(
-    sizes: tuple[int, ...], along: tuple[bool, ...], dimensions: int, ring: int
+    laid: tuple[int, ...],
+    sizes: tuple[int, ...],
+    along: tuple[bool, ...],
+    dimensions: int,
+    ring: int,
 ) -> list[Span]:
-    """Of the first group `along` some axes of a mesh that fills a slice.
+    """Of the first group `along` some axes of a mesh that fills a slice. Its `sizes` are cut
+    from those with which it was `laid` on the torus.
 
     A side wraps round if it is a multiple of `ring`; in three dimensions, only if all are.
     """
     sides = slice_shape(math.prod(sizes), dimensions)
     wraps = [side % ring == 0 for side in sides]
-    group = _coordinates(sizes, dimensions)[tuple(slice(None) if used else 0 for used in along)]
+    grid = _coordinates(laid, dimensions).reshape(*sizes, 3)
+    group = grid[tuple(slice(None) if used else 0 for used in along)]
     found = []
     for dim, side in enumerate(sides):
         places = np.unique(group[..., dim])

@@ -100,7 +100,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
             found.append(
                 Collective(
                     kind=kind,
-                    axes=axes,
+                    axes=schedule.mesh.wholes(axes),
                     bytes=round(times * sum(each.transfer.bytes for each in rounds)),
                     source=op.origin.source,
                     reason=reason,
@@ -118,13 +118,14 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
 def losses(schedule: Schedule) -> list[Loss]:
     found, traces = [], _traces(schedule)
     for move, times in schedule.moves():
-        for axis in diagnosis.lost_axes(schedule, move):
+        lost = {schedule.mesh.wholes([a]): a for a in diagnosis.lost_axes(schedule, move)}
+        for (whole,), axis in lost.items():
             cause = traces[axis].why_left(move)
             op = cause.node.op if cause.node.op.origin.source else _op_of(schedule, move)
             value, parts = _moved(schedule, move, cause.positions)
             found.append(
                 Loss(
-                    axis=axis,
+                    axis=whole,
                     op=str(op.name),
                     scope=diagnosis.scope_of(op),
                     source=op.origin.source,

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from autopar.cost.memory import Held, Usage
 from autopar.errors import AutoparError
+from autopar.explain.storage import undivided
 from autopar.program.source import short
 from autopar.schedule.ir import Schedule
 from autopar.sizes import format_bytes
@@ -71,6 +72,8 @@ def _changes(
         yield f"inputs smaller by {excess / temporary:.0%}, such as fewer or shorter rows"
     if limit < usage.peak <= usable:
         yield f"memory_limit={usage.peak}, which the hardware has room for"
+    if (stored := undivided(schedule)) and stored.spare_bytes >= excess:
+        yield f"the mesh {stored.mesh}, since {stored}"
     # What is whole on every device now is taken to stay so.
     whole = sum(held.bytes for held in usage.at_peak if not held.buffer.layout.split_axes)
     if devices == 1 or whole < limit:

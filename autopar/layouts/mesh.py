@@ -13,6 +13,10 @@ Axes = tuple[str, ...]
 AnyMesh = Mesh | AbstractMesh
 
 
+def part_names(axis: str) -> Axes:
+    return f"{axis}.major", f"{axis}.minor"
+
+
 class MeshShape(Mapping[str, int]):
     """A hashable, ordered mapping from axis name to size."""
 
@@ -24,6 +28,8 @@ class MeshShape(Mapping[str, int]):
         self.devices = math.prod(self._sizes.values())
         # An axis of size 1 splits nothing, so it appears in no Layout.
         self.axes: Axes = tuple(name for name, size in self._key if size > 1)
+        self.whole = self  # the mesh as its user gave it, before any axis was cut
+        self._parts: dict[str, Axes] = {}
 
     @classmethod
     def of(cls, mesh: AnyMesh | Mapping[str, int]) -> MeshShape:
@@ -45,6 +51,25 @@ class MeshShape(Mapping[str, int]):
     def ordered(self, axes: Iterable[str]) -> Axes:
         chosen = set(axes)
         return tuple(axis for axis in self._sizes if axis in chosen)
+
+    def cut(self, majors: Mapping[str, int]) -> MeshShape:
+        """With two axes in place of each of these, the first of the given size."""
+        sizes: dict[str, int] = {}
+        for axis, size in self._key:
+            own = (majors[axis], size // majors[axis]) if axis in majors else (size,)
+            sizes.update(zip(part_names(axis) if axis in majors else (axis,), own, strict=True))
+        finer = MeshShape(sizes)
+        finer.whole, finer._parts = self, {axis: part_names(axis) for axis in majors}
+        return finer
+
+    def parts(self, axes: Axes) -> Axes:
+        """This mesh's axes for these of the whole mesh."""
+        return tuple(part for axis in axes for part in self._parts.get(axis, (axis,)))
+
+    def wholes(self, axes: Iterable[str]) -> Axes:
+        """The axes of the whole mesh that these are, or are parts of."""
+        owner = {part: axis for axis, parts in self._parts.items() for part in parts}
+        return tuple(dict.fromkeys(owner.get(axis, axis) for axis in axes))
 
     def __getitem__(self, axis: str) -> int:
         return self._sizes[axis]

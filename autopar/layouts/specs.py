@@ -27,8 +27,13 @@ class Pin:
         return all(want in (None, got) for want, got in zip(self.dims, layout.dims, strict=True))
 
 
-def read_pin(spec: object, shape: Sequence[int], mesh: MeshShape, origin: str) -> Pin:
-    """`origin` names the argument or the line that gave the spec, for errors and reports."""
+def read_pin(
+    spec: object, shape: Sequence[int], mesh: MeshShape, origin: str, uneven: bool = False
+) -> Pin:
+    """`origin` names the argument or the line that gave the spec, for errors and reports.
+
+    With `uneven`, a dimension that its axes do not divide is left for a pass to pad.
+    """
     if isinstance(spec, NamedSharding):
         _check_same_mesh(spec, mesh, origin)
         spec = spec.spec
@@ -64,7 +69,7 @@ def read_pin(spec: object, shape: Sequence[int], mesh: MeshShape, origin: str) -
                     "An axis can split only one dimension of a value."
                 )
             seen.append(axis)
-        if size % mesh.ways(axes):
+        if size % mesh.ways(axes) and not uneven:
             raise AutoparError(
                 f"{origin}: {spec} splits dimension {dim} of shape {tuple(shape)} over "
                 f"{' and '.join(map(repr, axes))}, but {mesh.ways(axes)} does not divide {size}. "

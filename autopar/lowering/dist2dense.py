@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autopar.errors import AutoparError
 from autopar.exchange.steps import run_step
 from autopar.layouts.layout import Layout
-from autopar.layouts.mesh import AnyMesh
+from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.lowering.buckets import run_together
 from autopar.lowering.rings import run_ring
 from autopar.program import memory
@@ -47,21 +47,31 @@ _NO_FACTORS = Signature((), (), (), ())
 
 def dist2dense(schedule: Schedule, mesh: AnyMesh) -> Callable[..., list[Array]]:
     """The scheduled program, as a function of its whole inputs."""
-    root = schedule.root
+    root, finer = schedule.root, _cut(mesh, schedule.mesh)
     mapped = jax.shard_map(
         functools.partial(_run_block, schedule, root),
-        mesh=mesh,
+        mesh=finer,
         in_specs=tuple(buffer.layout.spec for buffer in root.inputs),
         out_specs=[buffer.layout.spec for buffer in root.outputs],
         check_vma=False,  # the Layouts track this, partial sums included
     )
 
+    def on_sub_axes(*inputs: Array) -> Any:
+        with jax.sharding.use_abstract_mesh(finer.abstract_mesh):
+            return mapped(*inputs)
+
     @jax.custom_jvp
     def run(*inputs: Array) -> list[Array]:
-        typed = (
-            _typed(x, buffer.layout, mesh) for x, buffer in zip(inputs, root.inputs, strict=True)
-        )
-        return list(mapped(*typed))
+        typed = map(functools.partial(_typed, mesh=mesh), inputs, schedule.seen(root.inputs))
+        if finer is mesh:
+            return list(mapped(*typed))
+        # No type may name an Explicit axis that the finer mesh lacks.
+        specs = [_explicit(layout, mesh) for layout in schedule.seen(root.outputs)]
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            untyped = jax.sharding.auto_axes(
+                on_sub_axes, axes=mesh.explicit_axes, out_sharding=specs
+            )
+            return list((untyped if mesh.explicit_axes else on_sub_axes)(*typed))
 
     @run.defjvp
     def refuse(*_: Any) -> NoReturn:
@@ -78,10 +88,23 @@ def _typed(x: Array, layout: Layout, mesh: AnyMesh) -> Array:
     """Over Explicit axes, shard_map wants a value's type to name the layout that it asks for."""
     if not mesh.explicit_axes:
         return x
-    dims = (tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in layout.dims)
-    spec = PartitionSpec(*(axes or None for axes in dims))
-    typed: Array = jax.sharding.reshard(x, NamedSharding(mesh, spec))
+    typed: Array = jax.sharding.reshard(x, NamedSharding(mesh, _explicit(layout, mesh)))
     return typed
+
+
+def _explicit(layout: Layout, mesh: AnyMesh) -> PartitionSpec:
+    dims = (tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in layout.dims)
+    return PartitionSpec(*(axes or None for axes in dims))
+
+
+def _cut(mesh: AnyMesh, shape: MeshShape) -> AnyMesh:
+    """The same devices in the same order, under the schedule's axes."""
+    if shape.whole is shape:
+        return mesh
+    sizes, names, auto = tuple(shape.values()), tuple(shape), (AxisType.Auto,) * len(shape)
+    if isinstance(mesh, Mesh):
+        return Mesh(mesh.devices.reshape(sizes), names, auto)
+    return AbstractMesh(sizes, names, auto, abstract_device=mesh.abstract_device)
 
 
 @standard_promotion()

@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 
 from autopar.errors import AutoparError
 from autopar.passes.chunking import Loops, run_all_in_pieces
+from autopar.passes.flattening import regroup
+from autopar.passes.growing import grow
 from autopar.passes.recomputation.rewrite import recompute
+from autopar.passes.sub_axes import with_sub_axes
 from autopar.passes.verifier import verify
 from autopar.program.ir import Program
 from autopar.spmd.graph import Graph
@@ -25,19 +28,26 @@ def _in_pieces(graph: Graph, choice: Choice) -> Program:
     return run_all_in_pieces(graph.program, graph.rules, graph.mesh, chosen)
 
 
-# Each makes a new program with the same inputs and outputs. A choice that does not suit the program
+def _on_program(run: Callable[[Graph, Choice], Program]) -> Callable[[Graph, Choice], Graph]:
+    return lambda old, choice: Graph(run(old, choice), old.boundary, old.rules, old.mesh, old)
+
+
+# Each makes a new graph with the same inputs and outputs. A choice that does not suit the program
 # can come from a file, and raises AutoparError.
-PASSES: dict[str, Callable[[Graph, Choice], Program]] = {
-    "micro-batches": _in_pieces,
-    "recompute": _recompute,
-    "chunks": _in_pieces,
+PASSES: dict[str, Callable[[Graph, Choice], Graph]] = {
+    "pad": _on_program(grow),
+    "regroup": _on_program(regroup),
+    "sub-axes": with_sub_axes,
+    "micro-batches": _on_program(_in_pieces),
+    "recompute": _on_program(_recompute),
+    "chunks": _on_program(_in_pieces),
 }
 
 
 def rewritten(graph: Graph, name: str, choice: Choice) -> Graph:
     if name not in PASSES:
         raise AutoparError(f"There is no rewrite named {name!r}.")
-    program = PASSES[name](graph, choice)
-    verify(program, name)
-    rewrites = (*graph.rewrites, (name, choice))
-    return Graph(program, graph.boundary, graph.rules, graph.mesh, graph, rewrites=rewrites)
+    new = PASSES[name](graph, choice)
+    verify(new.program, name)
+    new.rewrites = (*graph.rewrites, (name, choice))
+    return new

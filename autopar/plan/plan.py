@@ -101,7 +101,7 @@ class Plan:
         """A collective over several axes is listed under `a+b`."""
         sent: Counter[str] = Counter()
         for collective in self.collectives:
-            sent["+".join(self._schedule.mesh.ordered(collective.axes))] += collective.bytes
+            sent["+".join(self._schedule.mesh.whole.ordered(collective.axes))] += collective.bytes
         return dict(sent.most_common())
 
     @functools.cached_property
@@ -138,7 +138,7 @@ class Plan:
         slow = slow_attention(self._schedule, self._machine, self.step_seconds)
         return {
             "version": 1,
-            "mesh": dict(self._schedule.mesh),
+            "mesh": dict(self._schedule.mesh.whole),
             "strategy": self._settings.strategy,
             "hardware": self.hardware.name,
             "step_seconds": self.step_seconds,
@@ -208,7 +208,7 @@ class Plan:
 
     def __repr__(self) -> str:
         return (
-            f"<Plan on {self._schedule.mesh}, forecast: {format_seconds(self.step_seconds)}, "
+            f"<Plan on {self._schedule.mesh.whole}, forecast: {format_seconds(self.step_seconds)}, "
             f"{format_bytes(self.peak_bytes)} held, {format_bytes(self.wire_bytes)} sent>"
         )
 

@@ -82,7 +82,10 @@ def with_saved_boundary(saved: SavedPlan, graph: Graph) -> Graph:
     """The graph with its arguments and results pinned as in the plan, to be searched again."""
     content, program, boundary = saved._content, graph.program, graph.boundary
     layouts = _layouts(content)
-    arguments = [layouts[number] for number in content["made"][: len(program.inputs)]]
+    arguments = [
+        layouts[number]
+        for number in content.get("arguments", content["made"][: len(program.inputs)])
+    ]
     numbers = content.get("results")
     results = (
         _version_1_results(content, graph, arguments)

@@ -31,7 +31,7 @@ class SavedPlan:
 
     @property
     def _version(self) -> int:
-        """Version 2 added the traced program's fingerprint, the results' layouts and rewrites."""
+        """Version 2 added the traced program's fingerprint, the boundary's layouts and rewrites."""
         return 2 if "traced" in self._content else 1
 
     @property
@@ -82,11 +82,11 @@ def load_plan(path: str | os.PathLike[str]) -> SavedPlan:
 
 def record(schedule: Schedule, about: Mapping[str, Any]) -> SavedPlan:
     """`about` has the strategy, hardware, op_specs, forecasts and traced fingerprint."""
-    graph, numbers = schedule.graph, dict[Layout, int]()
+    graph, root, numbers = schedule.graph, schedule.root, dict[Layout, int]()
     made = [schedule.made(value) for value in values_of(graph.program)]
     needed = [schedule.needed(graph.reader[slot]) for slot in slots_of(graph.program)]
     content = {
-        "mesh": list(graph.mesh.items()),
+        "mesh": list(graph.mesh.whole.items()),
         **about,
         "inputs": [repr(value) for value in graph.program.inputs],
         "rewrites": graph.rewrites,
@@ -94,7 +94,8 @@ def record(schedule: Schedule, about: Mapping[str, Any]) -> SavedPlan:
         "program": fingerprint(graph.program),
         "made": [numbers.setdefault(layout, len(numbers)) for layout in made],
         "needed": [numbers.setdefault(layout, len(numbers)) for layout in needed],
-        "results": [numbers[buffer.layout] for buffer in schedule.root.outputs],
+        "arguments": [numbers.setdefault(x, len(numbers)) for x in schedule.seen(root.inputs)],
+        "results": [numbers.setdefault(x, len(numbers)) for x in schedule.seen(root.outputs)],
         "layouts": [{"dims": layout.dims, "partial": layout.partial} for layout in numbers],
     }
     return SavedPlan(json.loads(json.dumps(content)))

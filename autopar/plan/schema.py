@@ -8,6 +8,7 @@ from typing import Any
 
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError
+from autopar.layouts.mesh import part_names
 
 Test = Callable[[Any], bool]
 
@@ -16,7 +17,7 @@ def fault_in(content: Mapping[str, Any], version: int) -> str | None:
     """The first entry that makes no sense. Later tests rely on the entries before them."""
 
     def is_axis(name: Any) -> bool:
-        return isinstance(name, str) and name in dict(content["mesh"])
+        return any(name in (axis, *part_names(axis)) for axis, _ in content["mesh"])
 
     def is_layout(row: Any) -> bool:
         if not isinstance(row, dict) or not isinstance(partial := row.get("partial"), dict):
@@ -43,7 +44,8 @@ def fault_in(content: Mapping[str, Any], version: int) -> str | None:
     }
     if version > 1:
         rewrites = _list_of(_pair(_is_text, _list_of(_list_of(_is_count))))
-        tests |= {"traced": _is_text, "results": layout_numbers, "rewrites": rewrites}
+        tests |= {"traced": _is_text, "rewrites": rewrites}
+        tests |= dict.fromkeys(("arguments", "results"), layout_numbers)
     if unknown := content.keys() - tests.keys():
         return f"it has the unknown entry {min(unknown)!r}"
     wrong = (name for name, test in tests.items() if name not in content or not test(content[name]))

@@ -79,16 +79,18 @@ class Builder:
             env.update(zip(eqn.outvars, results, strict=True))
         return [read(atom, caller) for atom in jaxpr.outvars]
 
-    def pin(self, value: Value, spec: object, what: str, origin: Origin) -> Pin:
+    def pin(
+        self, value: Value, spec: object, what: str, origin: Origin, uneven: bool = False
+    ) -> Pin:
         """An error in `spec` names the line in full, and a report in short."""
         at = f"{what} at " if origin.source else what
         return Pin(
-            read_pin(spec, value.shape, self.mesh, at + origin.source).dims,
+            read_pin(spec, value.shape, self.mesh, at + origin.source, uneven).dims,
             at + short(origin.source),
         )
 
     def pinned(self, value: Value, spec: object, what: str, origin: Origin) -> Value:
-        pin = self.pin(value, spec, what, origin)
+        pin = self.pin(value, spec, what, origin, uneven=True)
         op = Op("sharding_constraint", [value], [value.like()], {}, origin, result_pin=pin)
         return self.add(op)[0]
 

@@ -27,7 +27,7 @@ _SUBSCRIPT = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\
 
 
 def check_axis(mesh: MeshShape, axis: str) -> None:
-    if axis not in mesh.axes:
+    if axis not in (mesh := mesh.whole).axes:
         fault = "has size 1, so it splits nothing" if axis in list(mesh) else "is unknown"
         raise AutoparError(f"The axis {axis!r} {fault}. The mesh is {mesh}.")
 
@@ -100,7 +100,8 @@ def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
 def axis_losses(view: PlanView, axis: str) -> str:
     """The arguments that an axis splits, and every place where it is lost."""
     check_axis(view.schedule.mesh, axis)
-    split = [p for p in digest.named_arguments(view) if axis in p[1].layout.split_axes]
+    (part, *_) = view.schedule.mesh.parts((axis,))
+    split = [p for p in digest.named_arguments(view) if part in p[1].layout.split_axes]
     rows = digest.losses(loss for loss in view.losses if loss.axis == axis)
     heading = (
         f"{axis!r} splits {count_of(len(split), 'argument')}, and is lost in "
@@ -111,8 +112,12 @@ def axis_losses(view: PlanView, axis: str) -> str:
 
 def axis_path(view: PlanView, axis: str, pattern: str) -> str:
     """The way of an axis from the arguments that it splits to each op that matches."""
-    schedule = view.schedule
-    check_axis(schedule.mesh, axis)
+    check_axis(view.schedule.mesh, axis)
+    parts = view.schedule.mesh.parts((axis,))
+    return "\n\n".join(_part_path(view.schedule, part, pattern) for part in parts)
+
+
+def _part_path(schedule: Schedule, axis: str, pattern: str) -> str:
     ends = _matching_ops(schedule, pattern)
     if not ends:
         raise _no_match("to", pattern, (path_of(node.op) for node in _ops(schedule)))

@@ -55,6 +55,7 @@ class Palette:
 
     def __init__(self, mesh: MeshShape) -> None:
         self._classes = {axis: f"axis{i % _COLOURS}" for i, axis in enumerate(mesh.axes)}
+        self._classes |= {mesh.wholes([axis])[0]: self._classes[axis] for axis in mesh.axes[::-1]}
         names = "|".join(re.escape(str(axis)) for axis in mesh.axes) or "(?!)"
         self._axis = re.compile(rf"(?:(?<=[\[(+])|(?<=, ))({names})(?=[\]),+])")
 

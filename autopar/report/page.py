@@ -55,7 +55,11 @@ class _Report:
         report = tag(
             "div.autopar.tex2jax_ignore.mathjax_ignore",  # or notebooks typeset a name with $ in it
             self._header(),
-            [tag("p.loss", f"{line}.") for line in screen.slow_attention(view)],
+            [
+                tag("p.loss", f"{line}.")
+                for line in (*screen.slow_attention(view), screen.better_mesh(view))
+                if line
+            ],
             self._fallbacks(),
             tag("div.sides", model, tag("div", memory, self._devices())),
             self._collectives(),

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from autopar.explain.diagnosis import ADVICE
 from autopar.explain.findings import Collective, Loss
+from autopar.explain.storage import undivided
 from autopar.program.source import short
 from autopar.report import digest
 from autopar.report.digest import PlanView
@@ -15,6 +16,7 @@ from autopar.sizes import format_bytes, format_seconds
 
 _ARGUMENTS, _COLLECTIVES, _LOSSES, _FALLBACKS = 8, 5, 3, 2  # rows of each
 _HEIGHT = 45
+_WORTH_A_MESH = 0.2  # of the peak
 
 LEGEND = "[a, _, b+c] gives each dimension's mesh axes, _ is whole, and sum(a) is a partial sum."
 
@@ -77,6 +79,7 @@ def _figures(view: PlanView) -> list[str]:
         f"Sent     {sent}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
         *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
+        *([f"Smaller  {smaller}"] if (smaller := better_mesh(view)) else []),
         *(f"Quicker  {line}" for line in slow_attention(view)[:1]),
     ]
 
@@ -94,6 +97,13 @@ def savings(view: PlanView) -> str:
         )
     parts += (f"{count} chunks at {short(source)}" for source, count in figures["chunks"].items())
     return "; ".join(parts)
+
+
+def better_mesh(view: PlanView) -> str:
+    stored = undivided(view.schedule)
+    if stored is None or stored.spare_bytes < _WORTH_A_MESH * view.usage.peak:
+        return ""
+    return f"{stored}: the mesh {stored.mesh} could hold {format_bytes(stored.spare_bytes)} less"
 
 
 def slow_attention(view: PlanView) -> list[str]:

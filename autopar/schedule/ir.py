@@ -163,6 +163,10 @@ class Schedule:
     def needed(self, use: End) -> Layout:
         return self.placements[use.node.index].operands[use.position]
 
+    def seen(self, buffers: Sequence[Buffer]) -> list[Layout]:
+        """The layouts of arguments or results, on the caller's own mesh."""
+        return [Layout(map(self.mesh.wholes, buffer.layout.dims)) for buffer in buffers]
+
     def site(self, node: Node) -> Site:
         return self.graph.site(node, self.placements[node.index])
 

@@ -84,6 +84,7 @@ def _rewritten(
         progress(f"trying {count} micro-batches")
         tried = attempt(smaller, machine, limit, chunk_room, searching)
         yield tried.solution
-        if rank(tried) >= rank(leader):
+        if rank(tried) < rank(leader):
+            leader = tried
+        elif solution.held <= limit:
             return
-        leader = tried

@@ -30,7 +30,7 @@ def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress
 def _fewest_bytes(graph: Graph, machine: Machine) -> Found:
     """An axis stays on the dimensions that it reaches from the pins, unless it has to be moved
     anyway: then it may go wherever that is cheapest."""
-    candidates = Candidates(graph, Traffic(machine))
+    candidates = Candidates(graph, Traffic(machine.on(graph.mesh)))
 
     def searching(graph: Graph, free: Sequence[str] = ()) -> Search:
         return Search(graph, propagated_roles(graph, free), candidates)
@@ -62,7 +62,7 @@ def _quickest(graph: Graph, machine: Machine) -> Found:
     """
 
     def solved(hides: bool) -> Found:
-        candidates = Candidates(graph, Time(machine, hides))
+        candidates = Candidates(graph, Time(machine.on(graph.mesh), hides))
 
         def searching(graph: Graph) -> Search:
             return Search(graph, any_roles(graph), candidates)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autopar.effort import EFFORT
 from autopar.passes.variants import Choice, rewritten
 from autopar.progress import Progress
-from autopar.schedule.ir import Schedule
+from autopar.search import obstacles
 from autopar.search.recomputing import Searching
 from autopar.search.solution import Solution
 from autopar.spmd.graph import Graph
@@ -22,17 +22,21 @@ class Found(NamedTuple):
 
 
 # For passes of passes/variants.py, in the order in which they are tried: the choices that may mend
-# the best schedule so far. Each costs a search, so a schedule with nothing to mend gets none.
-PROPOSERS: dict[str, Callable[[Schedule], Iterable[Choice]]] = {}
+# the best plan so far. Each costs a search, so a plan with nothing to mend gets none.
+PROPOSERS: dict[str, Callable[[Solution], Iterable[Choice]]] = {
+    "pad": obstacles.paddings,
+    "regroup": obstacles.regroupings,
+    "sub-axes": obstacles.axis_cuts,
+}
 
 
 def best_variant(graph: Graph, solve: Callable[[Graph], Found], progress: Progress) -> Found:
     best = solve(graph)
     for name, propose in PROPOSERS.items():
-        schedule = best.solution.schedule
-        for choice in propose(schedule):
+        start = best.solution
+        for choice in propose(start):
             progress(f"trying {name}")
-            found = solve(rewritten(schedule.graph, name, choice))
+            found = solve(rewritten(start.schedule.graph, name, choice))
             if found.solution.cost < (1 - EFFORT.least_variant_gain) * best.solution.cost:
                 best = found
     return best

@@ -147,7 +147,8 @@ class Graph:
         if key not in self._kinds:
             self._kinds[key] = len(self._kinds), _through(op, port)
         kind, derived = self._kinds[key]
-        traits = OpTraits(aliases=True)
+        is_seen = role != "port" and self.mesh.whole is not self.mesh
+        traits = OpTraits(aliases=True, allows=_has_whole_axes if is_seen else None)
         node = Node(len(self.nodes), role, op, traits, derived, kind, trips)
         node.stays_split = port.stays_split
         self._add(node, port.sources)
@@ -160,6 +161,12 @@ class Graph:
         for position, value in enumerate(node.op.results):
             self.made_by[value] = End(node, position)
             self.used_by.setdefault(value, [])
+
+
+def _has_whole_axes(site: Site) -> bool:
+    """Callers know only the axes of their own mesh."""
+    layouts, mesh = (*site.placement.operands, *site.placement.results), site.mesh
+    return all(mesh.parts(mesh.wholes(axes)) == axes for each in layouts for axes in each.dims)
 
 
 def _through(op: Op, port: Port) -> Signature:

@@ -66,6 +66,8 @@ class OpTraits(NamedTuple):
     repeats: Callable[[Op], Sequence[int] | None] | None = None
     padding: Padding | None = None
     pieces: Padding | None = None  # likewise for running on just some rows; by default `padding`
+    # (op, *operands): operands with which rows padded onto the end of any factor change nothing.
+    avoids_spare: Callable[..., Sequence[Any]] | None = None
     # (op, dim, row numbers, *operands): those rows of a result that depends on where they are.
     at_rows: Callable[..., Any] | None = None
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None

@@ -41,7 +41,8 @@ def follow(plan: Plan, axis: str, through: str, op: str) -> list[AxisPath]:
         for name in (through, op)
     )
     found = []
-    for route in AxisTrace(schedule, axis).paths(starts, ends):
+    traces = (AxisTrace(schedule, part) for part in graph.mesh.parts((axis,)))
+    for route in (route for trace in traces for route in trace.paths(starts, ends)):
         if fault := route.fault:
             raise AssertionError(
                 f"{axis!r} does not reach {describe(route.end)} through {through}.\n"

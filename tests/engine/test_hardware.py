@@ -84,7 +84,7 @@ def test_a_gather_uses_the_links_that_its_axes_span(chip, sizes, axes, gbs):
 
 
 def test_groups_that_interleave_share_links():
-    assert torus.spans((4, 4, 16), (True, False, False), 2, 16) == [torus.Span(4, 4, 2)]
+    assert torus.spans((4, 4, 16), (4, 4, 16), (True, False, False), 2, 16) == [torus.Span(4, 4, 2)]
     assert rates("v5e", (4, 4, 16), "a").gbs == pytest.approx(90 / 4)
 
 

@@ -15,6 +15,7 @@ from jax import lax
 
 from tests.rules.random_programs import Program
 from tests.rules.random_steps import MOVES, ORDERS, SMOOTH, SUMS
+from tests.rules.random_variants import forced_variants
 from tests.rules.running import assert_same, assert_same_bits, random_bits
 from tests.support import floats
 
@@ -82,7 +83,12 @@ def hundreds_of_ops(rng):
     exactly(rng, MOVES + ORDERS + SUMS * 3, rng.randint(30, 50), "int32", assert_same)
 
 
-KINDS = [*[values_and_gradients, moved_bits, extremes] * 8, hundreds_of_ops]
+def in_another_form(rng):
+    with forced_variants(rng):
+        rng.choice([values_and_gradients, values_and_gradients, moved_bits, extremes])(rng)
+
+
+KINDS = [*[values_and_gradients, moved_bits, extremes, in_another_form] * 6, hundreds_of_ops]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
