@@ -1,11 +1,15 @@
-"""What differs between the supported versions of JAX."""
+"""What differs between the supported versions of JAX, or has no plain public name in them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import importlib.util
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import PartitionSpec
 
 # JAX 0.10 gives cuDNN the offsets of packed keys as if they had as many heads as the queries.
@@ -29,6 +33,36 @@ def is_ordered(eqn: Any) -> bool:
     """Whether a callback has ordered=True. JAX exports no class for those effects."""
     kinds = {type(effect).__name__ for effect in eqn.effects}
     return not kinds.isdisjoint({"OrderedDebugEffect", "OrderedIOEffect"})
+
+
+def makes_refs(jaxpr: Any) -> bool:
+    return any(type(effect).__name__ == "InternalMutableArrayEffect" for effect in jaxpr.effects)
+
+
+def discharge(jaxpr: Any, *inputs: Any) -> Any:
+    """Evaluates a jaxpr with arrays for its Refs, whose last contents follow its results.
+
+    JAX exports this only as what `run_state` does.
+    """
+    home = "jax.pallas" if importlib.util.find_spec("jax.pallas") else "jax.experimental.pallas"
+    run_state = importlib.import_module(home).run_state
+    (eqn,) = jax.make_jaxpr(run_state(lambda refs: None))(()).eqns
+    given = {"jaxpr": jaxpr, "is_initialized": (True,) * len(inputs)}
+    return eqn.primitive.impl(*inputs, **eqn.params | given)
+
+
+def lowering_functions(primitive: Primitive) -> dict[str, Callable[..., Any] | None]:
+    """For each platform with a lowering, and "default", the function that `mlir.lower_fun`
+    made it from. That is None for a lowering that was made in any other way."""
+
+    def function(rule: Any) -> Any:
+        is_plain = getattr(rule, "__code__", None) is mlir.lower_fun(print).__code__
+        return inspect.getclosurevars(rule).nonlocals.get("fun") if is_plain else None
+
+    tables = {**mlir._platform_specific_lowerings, "default": mlir._lowerings}
+    found = {name: function(t[primitive].rule) for name, t in tables.items() if primitive in t}
+    # A high-level primitive, which JAX fails to expand where it lies in a linear solver.
+    return found or {"default": getattr(primitive, "to_lojax", None)}
 
 
 def open_jaxpr(closed: Any) -> tuple[Any, list[Any]]:

@@ -12,6 +12,7 @@ from autopar.rules import (
     linalg,
     manual,
     ordering,
+    partitioned,
     randomness,
     reductions,
     reshaping,
@@ -37,6 +38,7 @@ FAMILIES = {
     "Linear algebra and FFT": linalg.RULES,
     "Control flow": control.RULES,
     "Inside shard_map": manual.RULES,
+    "Ops that partition themselves": partitioned.RULES,
     "Callbacks": effects.RULES,
 }
 

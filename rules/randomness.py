@@ -23,6 +23,8 @@ from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
 
+_WORTH_SPLITTING = 1024  # elements; fewer are made in no time
+
 
 def _generator(op: Op) -> str:
     key = next(value for value in (*op.operands, *op.results) if is_key(value.dtype))
@@ -46,6 +48,20 @@ def _bits(op: Op) -> Signature:
     if _generator(op) == "fry" and by_position and words <= 2:
         return batched(op, op.results[0].ndim)
     return _per_key(op)
+
+
+def _one_stream(op: Op) -> str | None:
+    if op.results[-1].size < _WORTH_SPLITTING or op.origin.manual:
+        return None
+    return (
+        f"makes all of {op.results[-1]} on every device, since a device cannot make its part of "
+        "that generator's stream. Threefry can: use jax.random.key(seed, impl='threefry2x32'), "
+        "with jax_threefry_partitionable on."
+    )
+
+
+def _bits_warning(op: Op) -> str | None:
+    return None if _bits(op).factors else _one_stream(op)
 
 
 def _bits_local(site: Site, keys: Array) -> list[Array]:
@@ -111,6 +127,7 @@ RULES = {
         pieces=Padding(allows=lambda op, dim: dim in range(op.operands[0].ndim)),
         at_rows=_bits_rows,
         scratch=_bits_scratch,
+        warning=_bits_warning,
         fuses=True,
     ),
     "random_fold_in": _for_keys("4, 4 -> 4", _fold_in),
@@ -131,5 +148,7 @@ RULES = {
     "philox2x32": elementwise(3, results=2),
     "philox4x32": elementwise(6, results=4),
     # One stream, in which no device can skip ahead.
-    "rng_bit_generator": builtin(example("4 -> 4, 8", shape=(8,)), whole_signature),
+    "rng_bit_generator": builtin(
+        example("4 -> 4, 8", shape=(8,)), whole_signature, warning=_one_stream
+    ),
 }

@@ -4,6 +4,7 @@ import math
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import Mesh
 
 from autopar.compiled.hlo import compiled_bytes
@@ -23,6 +24,11 @@ def held_bytes(lowered):
     m = lowered.compile(compiler_options=LEAN).memory_analysis()
     held = m.argument_size_in_bytes + m.output_size_in_bytes + m.temp_size_in_bytes
     return held - m.alias_size_in_bytes
+
+
+def import_nnx():
+    """Flax reaches into JAX, so for a while after a release of JAX it may fail to import."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def floats(*shape, seed=0):

@@ -7,6 +7,8 @@ from types import ModuleType
 
 import pytest
 
+from tests.support import import_nnx
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +26,8 @@ def test_page_runs(page, tmp_path, monkeypatch):
     module = ModuleType(f"page_{page.stem}")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # dataclasses look there
     for block in blocks(page):
+        if "import nnx" in block:
+            import_nnx()
         exec(compile(block, str(page), "exec"), vars(module))
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.ref import AbstractRef
 
 from autopar.api.updates import Updated, replaced_arguments, run_with_updates
 from autopar.errors import AutoparError
@@ -199,11 +200,13 @@ def _type_of(leaf: Any, name: str) -> jax.ShapeDtypeStruct:
         raise AutoparError(
             f"The argument {name} is too large ({error}). Enable jax_enable_x64, or make it static."
         ) from error
+    if is_ref := isinstance(aval, AbstractRef):
+        aval = aval.inner_aval
     if not isinstance(aval, jax.core.ShapedArray):
         raise AutoparError(
             f"The argument {name} is a {aval}. Pass an array, and return its new value."
         )
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, is_ref=is_ref)
 
 
 class Subtree(NamedTuple):

@@ -15,6 +15,7 @@ from autopar import compat
 from autopar.api.arguments import Call, Selection, split_static
 from autopar.api.contexts import is_staging
 from autopar.api.objects import holds_objects, unpack
+from autopar.api.refs import check_refs_lie_right
 from autopar.api.request import Request
 from autopar.api.updates import Updated
 from autopar.errors import AutoparError
@@ -22,7 +23,7 @@ from autopar.layouts.layout import Layout
 from autopar.lowering.dist2dense import dist2dense
 from autopar.plan import saving
 from autopar.plan.plan import Plan
-from autopar.program import memory
+from autopar.program import memory, refs
 from autopar.program.trace import Traced
 
 
@@ -43,9 +44,14 @@ class Executable:
         self.reusable = not any(isinstance(x, jax.core.Tracer) for x in traced.captured)
         # jit takes in_shardings only for a call without keyword arguments.
         self.places_arguments = not self.plan.kwarg_shardings and not call.static.kwargs
+        if has_refs := any(t.is_ref for t in call.types) or any(map(refs.is_ref, traced.captured)):
+            self.places_arguments = False  # jit refuses to write a Ref under an equivalent spec
         jit, options = self._jit(request, static, traced), dict(self.plan.compiler_options)
         self.jitted, self._nested = jit(compiler_options=options), jit()
-        self.run = self._run_with_options if options else self.jitted
+        self._captured = traced.captured
+        if has_refs:  # JAX takes no shardings from an inner jit that has Refs
+            self._nested = jit(out_shardings=None)
+        self.run = self._run_with_options if options or has_refs else self.jitted
         self._own_options, self._donates = request.settings.compiler_options, any(request.donate)
         self._result_types = {(t.shape, t.dtype) for t in jax.tree.leaves(traced.results)}
 
@@ -55,7 +61,7 @@ class Executable:
 
         def parallelized(*args: Any, **kwargs: Any) -> Any:
             leaves = jax.tree.leaves(split_static(args, kwargs, static)[:2])
-            results = run(*leaves, *traced.captured)
+            results = refs.run_in_place(run, [*leaves, *traced.captured], traced.written)
             return jax.tree.unflatten(tree, map(_with_weakness, results, types))
 
         parallelized.__name__ = getattr(request.fn, "__name__", parallelized.__name__)
@@ -130,7 +136,7 @@ class Executable:
         """The arguments that are to be moved before the call, rather than by jit."""
 
         def lies_right(leaf: Any, sharding: NamedSharding, given: jax.ShapeDtypeStruct) -> bool:
-            if isinstance(leaf, jax.core.Tracer):
+            if isinstance(leaf, jax.core.Tracer) or refs.is_ref(leaf):
                 return True
             if not isinstance(leaf, jax.Array):
                 # jit moves a host array faster, but compiles again when a result takes its place.
@@ -140,6 +146,7 @@ class Executable:
             alike = getattr(leaf.sharding, "mesh", None) == sharding.mesh
             return alike and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
+        check_refs_lie_right([*leaves, *self._captured], self.plan._schedule, self.plan.mesh)
         rows = enumerate(zip(leaves, self.shardings, self.call.types, strict=True))
         return [index for index, row in rows if not lies_right(*row)]
 

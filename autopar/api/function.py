@@ -19,6 +19,7 @@ from autopar.api.executable import Executable
 from autopar.api.hosts import check_hosts_agree
 from autopar.api.limits import within_limit
 from autopar.api.objects import holds_objects, pack
+from autopar.api.refs import is_concrete_ref, layout_of
 from autopar.api.request import Request
 from autopar.api.updates import apply_updates, keep_moved
 from autopar.cost.hardware import Hardware
@@ -93,11 +94,10 @@ class Parallelized:
         """JAX's own Lowered. On an AbstractMesh it is for the hardware's platform."""
         is_abstract = not isinstance(self._request.mesh, Mesh)
         platforms = (hardware_of(self).platform,) if is_abstract else None
-        lowered: jax.stages.Lowered = self.trace(*args, **kwargs).lower(
-            lowering_platforms=platforms
-        )
+        traced = self.trace(*args, **kwargs)  # a Lowered with Refs cannot give its `out_info`
+        lowered: jax.stages.Lowered = traced.lower(lowering_platforms=platforms)
         return (
-            stages.Lowered(lowered) if holds_objects((args, kwargs, lowered.out_info)) else lowered
+            stages.Lowered(lowered) if holds_objects((args, kwargs, traced.out_info)) else lowered
         )
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -215,14 +215,16 @@ def _arrival(leaf: Any) -> Any:
         return leaf.shape, leaf.dtype, type(leaf)
     if isinstance(leaf, jax.core.Tracer):
         return "tracer", leaf.aval
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array) or is_concrete_ref(leaf):
         _ARRAY_TYPES.add(type(leaf))
         return _arrivals([leaf])[0]
     return type(leaf)
 
 
 def _split_layout(leaf: Any, mesh: AnyMesh) -> Layout | None:
-    """How an argument lies, if it is split over this mesh."""
+    """How an argument lies, if it is split over this mesh or is a Ref."""
+    if is_concrete_ref(leaf):
+        return layout_of(leaf, MeshShape.of(mesh))
     sharding = getattr(leaf.aval if isinstance(leaf, jax.core.Tracer) else leaf, "sharding", None)
     shape = MeshShape.of(mesh)
     if not isinstance(sharding, NamedSharding) or dict(sharding.mesh.shape) != dict(shape):

@@ -27,6 +27,7 @@ from autopar.api.pins import (
     shardings_of,
     spread,
 )
+from autopar.api.refs import is_concrete_ref, layout_of
 from autopar.api.updates import replaced_arguments
 from autopar.cost.machine import Machine
 from autopar.cost.memory import memory_usage
@@ -42,6 +43,7 @@ from autopar.plan import saving
 from autopar.plan.fingerprint import fingerprint
 from autopar.plan.plan import Plan, Settings
 from autopar.plan.restoring import OutOfDate, restore, with_saved_boundary
+from autopar.program.source import short
 from autopar.program.trace import Traced, trace
 from autopar.progress import Progress, planning_progress
 from autopar.rules import RULES
@@ -102,10 +104,21 @@ class Request:
         results = jax.tree.leaves_with_path(traced.results)
         out_specs = spread(self.out_specs, traced.results, "out_specs", "result")
         names = [f"the spec for result{jax.tree_util.keystr(path)}" for path, _ in results]
+        for index, x in enumerate(traced.captured, len(call.types)):
+            if is_concrete_ref(x):
+                pins[index] = Pin(layout_of(x, shape).dims, "the sharding of a closed-over Ref")
+        for index in (leaf for tree in call.donated(self.donate) for leaf in tree.leaves):
+            if call.types[index].is_ref:
+                raise AutoparError(
+                    f"{call.names[index]} is a Ref, which is updated in place. Do not donate it."
+                )
         boundary = Boundary(
             pins,
             read_pins(out_specs, [result for _, result in results], names, shape),
-            match_donated(call.donated(self.donate), call.types, traced.results),
+            {
+                **match_donated(call.donated(self.donate), call.types, traced.results),
+                **traced.written,
+            },
             replaced_arguments(traced.results),
         )
         pin_result_memory(program, out_specs, {**boundary.updated, **boundary.donated})
@@ -148,10 +161,12 @@ class Request:
             out_tree, shardings_of(out_specs, schedule, schedule.root.outputs, self.mesh)
         )
         paths = call.result_paths(traced.results)
+        paths += [f"updated/{traced.program.inputs[i].path}" for i in traced.written.values()]
         plan = Plan(
             self.mesh, settings, schedule, usage, machine, args, kwargs, outs, as_traced, paths
         )
         _warn_of_fallbacks(plan)
+        _warn_of_waste(schedule.graph)
         return plan, traced
 
     def _schedule(
@@ -198,6 +213,15 @@ def _warn_of_fallbacks(plan: Plan) -> None:
         )
 
 
+def _warn_of_waste(graph: Graph) -> None:
+    ops = (node.op for node in graph.nodes if node.role == "op" and graph.mesh.axes)
+    asked = ((op, ask(op)) for op in ops if (ask := graph.rules.meaning_of(op).warning))
+    for text in dict.fromkeys(
+        f"{op.name} at {short(op.origin.source)} {why}" for op, why in asked if why
+    ):
+        _warn(text)
+
+
 def _warn(message: str) -> None:
     """From the line that called into this folder."""
     files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
@@ -207,6 +231,8 @@ def _warn(message: str) -> None:
 
 def _is_host_index(x: Any) -> bool:
     """Closed-over integers are often an arange, which rules can put to use."""
+    if is_concrete_ref(x):
+        return False
     if isinstance(x, jax.core.Tracer) or getattr(x.dtype, "kind", "") not in ("b", "i", "u"):
         return False
     return bool(x.size <= 2**20 and (not isinstance(x, jax.Array) or x.is_fully_addressable))

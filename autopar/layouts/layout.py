@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from jax.sharding import PartitionSpec
 
-from autopar.layouts.mesh import Axes, MeshShape
+from autopar.layouts.mesh import Axes, MeshShape, joined_names
 
 Shape = tuple[int, ...]
 Reduction = Literal["sum", "max", "min"]
@@ -80,7 +80,7 @@ class Layout:
         return None
 
     def __repr__(self) -> str:
-        dims = ", ".join("+".join(map(str, axes)) or "_" for axes in self.dims)
+        dims = ", ".join(joined_names(axes) or "_" for axes in self.dims)
         return " ".join([f"[{dims}]", *(f"{kind}({axis})" for axis, kind in self.pending)])
 
     def __setattr__(self, name: str, value: object) -> None:

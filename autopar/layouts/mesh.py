@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from jax.sharding import AbstractMesh, Mesh
@@ -15,6 +16,11 @@ AnyMesh = Mesh | AbstractMesh
 
 def part_names(axis: str) -> Axes:
     return f"{axis}.major", f"{axis}.minor"
+
+
+def joined_names(axes: Axes) -> str:
+    """As reports write the axes of one dimension. Both parts of an axis read as that axis."""
+    return re.sub(r"([^+]+)\.major\+\1\.minor", r"\1", "+".join(map(str, axes)))
 
 
 class MeshShape(Mapping[str, int]):

@@ -9,6 +9,7 @@ from autopar.garbage import collection_paused
 from autopar.layouts.mesh import MeshShape
 from autopar.passes.cheap_ops import copy_cheap_ops
 from autopar.passes.framing import frame_uneven_dims
+from autopar.passes.inlining import inline_definitions
 from autopar.passes.padding import fold_into_padding
 from autopar.passes.rewriting import rewrite_and_merge
 from autopar.passes.siblings import merge_siblings
@@ -19,6 +20,7 @@ from autopar.spmd.rule import RuleTable
 
 # Each changes one block in place, as far as its ops' rules allow, and may leave dead ops behind.
 PASSES: dict[str, Callable[[Program, Rewriter], None]] = {
+    "inlining": inline_definitions,
     "rewrites": rewrite_and_merge,
     "cheap_ops": copy_cheap_ops,
     "padding": fold_into_padding,

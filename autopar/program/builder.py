@@ -19,6 +19,7 @@ from autopar.errors import AutoparError
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin, read_pin
 from autopar.program import divergence, memory
+from autopar.program.calls import whole_call_p
 from autopar.program.context import origin_of
 from autopar.program.ir import Op, Origin, Program, Value
 from autopar.program.names import ForeignName, name_of
@@ -64,13 +65,11 @@ class Builder:
 
     def inline(self, closed: Any, operands: Sequence[Value], caller: Origin) -> list[Value]:
         jaxpr, consts = compat.open_jaxpr(closed)
-        inputs = [*(self._literal(c, jax.typeof(c), caller) for c in consts), *operands]
+        inputs = [*(self.literal(c, jax.typeof(c), caller) for c in consts), *operands]
         env = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
 
         def read(atom: Any, origin: Origin) -> Value:
-            return (
-                self._literal(atom.val, atom.aval, origin) if type(atom) is Literal else env[atom]
-            )
+            return self.literal(atom.val, atom.aval, origin) if type(atom) is Literal else env[atom]
 
         for eqn in jaxpr.eqns:
             origin = origin_of(eqn, caller)
@@ -94,7 +93,7 @@ class Builder:
         op = Op("sharding_constraint", [value], [value.like()], {}, origin, result_pin=pin)
         return self.add(op)[0]
 
-    def _literal(self, constant: Any, aval: Any, origin: Origin) -> Value:
+    def literal(self, constant: Any, aval: Any, origin: Origin) -> Value:
         return self.add(Op("literal", [], [value_of(aval, origin)], {"value": constant}, origin))[0]
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
@@ -120,9 +119,9 @@ class Builder:
     ) -> list[Value]:
         results = [value_of(var.aval, origin) for var in eqn.outvars]
         name, effects = name_of(eqn.primitive), bool(eqn.effects)
-        return self.add(
-            Op(name, operands, results, params, origin, eqn.primitive, regions, effects)
-        )
+        op = Op(name, operands, results, params, origin, eqn.primitive, regions, effects)
+        op.weak_types = tuple(getattr(atom.aval, "weak_type", False) for atom in eqn.invars)
+        return self.add(op)
 
     def _region(self, closed: Any, origin: Origin) -> Program:
         inner = Builder(self.mesh)
@@ -221,6 +220,13 @@ class Builder:
         own = operands[counts.matvec + counts.vecmat :][: counts.solve]
         return self.inline(eqn.params["jaxprs"].solve, own + operands[sum(counts) :], origin)
 
+    def _read_custom_partitioning(
+        self, eqn: JaxprEqn, operands: list[Value], origin: Origin
+    ) -> list[Value]:
+        results = self._op(eqn, operands, origin, dict(eqn.params))
+        self.ops[-1].primitive = whole_call_p
+        return results
+
     def _read_sharding_constraint(
         self, eqn: JaxprEqn, operands: list[Value], origin: Origin
     ) -> list[Value]:
@@ -313,7 +319,7 @@ def value_of(aval: Any, origin: Origin) -> Value:
         return Value((), np.dtype(jax.dtypes.float0))
     raise AutoparError(
         f"{origin.source or 'The function'} uses a value of type {aval}, and autopar can split "
-        "only arrays. Pass mutable state in as an argument, and return its new value."
+        "only arrays. Keep mutable state in a plain jax.new_ref, and return its contents."
     )
 
 

@@ -11,6 +11,7 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
+from jax.sharding import AbstractMesh
 
 from autopar.program.ir import Context, Origin
 from autopar.program.source import user_line
@@ -44,6 +45,13 @@ def _read_names(names: Any) -> tuple[str, bool, bool]:
         else:
             scopes.append(element.name)
     return "/".join(scopes), backward, recomputed
+
+
+def traced_mesh(origin: Origin) -> AbstractMesh:
+    """The mesh under which an op was written."""
+    settings = origin.context.settings
+    with settings.manager if settings else contextlib.nullcontext():
+        return jax.sharding.get_abstract_mesh()
 
 
 def at_line(origin: Origin) -> contextlib.AbstractContextManager[Any]:

@@ -81,6 +81,7 @@ class Op:
     has_effects: bool = False
     operand_pin: Pin | None = None  # on the first operand
     result_pin: Pin | None = None  # on the first result
+    weak_types: tuple[bool, ...] = ()  # of the operands as they were traced
 
     def __post_init__(self) -> None:
         for result in self.results:

@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh, AxisType
 from autopar import compat
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
-from autopar.program import jax_errors, memory
+from autopar.program import jax_errors, memory, refs
 from autopar.program.builder import Builder, value_of
-from autopar.program.ir import Origin, Program
+from autopar.program.ir import Origin, Program, Value
 from autopar.program.source import failing_line
 
 _NEEDS_A_CONCRETE_VALUE = (
@@ -29,11 +29,15 @@ _NEEDS_A_CONCRETE_VALUE = (
 
 @dataclass(frozen=True)
 class Traced:
-    """The program's inputs are the function's arguments, and then the arrays it closes over."""
+    """The program's inputs are the function's arguments, and then the arrays it closes over.
+
+    A Ref among them stands for its contents. If written, its last contents follow the results.
+    """
 
     program: Program
     captured: list[Any]
     results: Any  # a tree of ShapeDtypeStructs
+    written: dict[int, int]  # for each of those outputs, the input that is its Ref
 
 
 def trace(fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], mesh: AnyMesh) -> Traced:
@@ -95,21 +99,46 @@ def _trace_on(
                 raise
             cause = str(error).splitlines()[0].rstrip(".")
             raise AutoparError(f"{failing_line(error)}: {cause}. {advice}".strip()) from error
-        jaxpr, captured = compat.open_jaxpr(closed)
-        inputs = [value_of(var.aval, Origin()) for var in (*jaxpr.constvars, *jaxpr.invars)]
-        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-        if jaxpr.is_high:
-            jaxpr = _with_plain_primitives(jaxpr)
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    builder = Builder(MeshShape.of(mesh))
-    outputs = builder.inline(live, inputs, Origin())
+        jaxpr, captured = _with_constants_as_inputs(closed)
+        inputs = [value_of(refs.contents_type(var.aval), Origin()) for var in jaxpr.invars]
+        body = inlined(jaxpr, inputs, Origin(), MeshShape.of(mesh))
     closed_over, arguments = inputs[: len(captured)], inputs[len(captured) :]
     for index, value in enumerate(closed_over):
         value.name = value.path = f"closed-over array {index}"
-    return Traced(Program([*arguments, *closed_over], builder.ops, outputs), captured, results)
+    program = Program([*arguments, *closed_over], body.ops, body.outputs[: len(jaxpr.outvars)])
+    contents = [x for x, var in zip(inputs, jaxpr.invars, strict=True) if refs.is_ref(var)]
+    numbers, written = {value: index for index, value in enumerate(program.inputs)}, {}
+    for first, last in zip(contents, body.outputs[len(jaxpr.outvars) :], strict=True):
+        if last is not first:
+            written[len(program.outputs)] = numbers[first]
+            program.outputs.append(last)
+    return Traced(program, captured, results, written)
+
+
+def inlined(closed: Any, inputs: list[Value], caller: Origin, mesh: MeshShape) -> Program:
+    """The live ops of a jaxpr, on these inputs, with no Ref and no high-level primitive."""
+    builder, operands = Builder(mesh), inputs
+
+    def opened(closed: Any) -> Any:
+        nonlocal operands
+        jaxpr, consts = _with_constants_as_inputs(closed)
+        operands = [*(builder.literal(c, jax.typeof(c), caller) for c in consts), *operands]
+        return jaxpr
+
+    jaxpr = opened(refs.without_refs(opened(closed)))
+    if jaxpr.is_high:
+        jaxpr = opened(_with_plain_primitives(jaxpr))
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    outputs = builder.inline(live, operands, caller)
+    return Program(inputs, builder.ops, outputs)
+
+
+def _with_constants_as_inputs(closed: Any) -> tuple[Any, list[Any]]:
+    jaxpr, consts = compat.open_jaxpr(closed)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), consts
 
 
 def _with_plain_primitives(jaxpr: Any) -> Any:
     """Expands the high-level primitives that newer JAX keeps whole until lowering."""
     run = jax.jit(lambda *inputs: jax.core.eval_jaxpr(jaxpr, (), *inputs))
-    return compat.open_jaxpr(run.trace(*(var.aval for var in jaxpr.invars)).lojax.jaxpr)[0]
+    return run.trace(*(var.aval for var in jaxpr.invars)).lojax.jaxpr

@@ -53,6 +53,9 @@ class Rewriter(Builder):
     def traits(self, op: Op) -> OpTraits:
         return self._rules.rule_for(op).traits
 
+    def has_rule(self, op: Op) -> bool:
+        return self._rules.has_rule(op)
+
     def meaning(self, op: Op) -> OpTraits:
         """The traits that say what an op computes, which only its own built-in rule can."""
         return self._rules.meaning_of(op)

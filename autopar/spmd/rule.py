@@ -60,6 +60,10 @@ class OpTraits(NamedTuple):
     # Bytes that one device of a platform holds while the op runs, beyond operands and results.
     scratch: Callable[[Site, str], int] | None = None
     rewrite: Rewrite | None = None  # to a form that splits better
+    # The plain JAX to plan in the op's place, if its rule is of no use on this mesh.
+    definition: Callable[[Op, MeshShape], Callable[..., Any] | None] | None = None
+    # If the op wastes work in a way that only the user can mend: what it does, and the fix.
+    warning: Callable[[Op], str | None] | None = None
     boxes: Callable[[Op], Boxes | None] | None = None  # if it only copies boxes
     window: Callable[[Op], Window] | None = None  # if it pads its operand for a sliding window
     # If its result is its operand's elements in their order: the dimensions that repeat them.
@@ -281,6 +285,9 @@ class RuleTable(Mapping[str, Rule]):
         says how that op splits, but not what it computes."""
         rule = self.rule_for(op)
         return rule.traits if op.name == rule.first_name else _NO_TRAITS
+
+    def has_rule(self, op: Op) -> bool:
+        return self.rule_for(op) is not FALLBACK
 
     def users_rule(self, name: str) -> Rule | None:
         """The rule for a user's op of this name, which is never that of a built-in namesake."""

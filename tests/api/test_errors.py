@@ -114,7 +114,7 @@ def test_argument_that_is_no_array(mesh):
         step(X, {"mode": "fast"})
     with pytest.raises(ap.AutoparError, match=r"options .*int32"):
         step(X, 2**40)
-    with pytest.raises(ap.AutoparError, match=r"options .*return its new value"):
+    with pytest.raises(ap.AutoparError, match=r"options is a Ref .* cannot move"):
         step(X, jax.new_ref(jnp.asarray(X)))
 
 

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.report.outline import outline
 from tests.api.tiny import assert_same
-from tests.support import floats
+from tests.support import floats, import_nnx
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = import_nnx()
 X = floats(16, 8)
 ADAM = optax.adam(0.05, eps=1e-2)
 

@@ -22,18 +22,19 @@ LEFT_TO_THE_FALLBACK = {
         dim_as_value dimension_size from_edtype iota_2x32_shape shape_assertion to_edtype
         unreachable
     """,
-    "mutable state, which tracing refuses": """
+    "mutable state, which tracing turns into plain values or refuses": """
         addupdate box_get box_set core_map empty_ref free_ref freeze get log_extend log_read new_box
         new_log new_ref pin run_state swap unpin
     """,
     "foreign code, whose dimensions only its author knows: use ap.custom_op": """
-        call_exported cudnn_fusion custom_partitioning ffi_call pallas_call scaled_dot scaled_matmul
+        call_exported cudnn_fusion ffi_call pallas_call scaled_dot scaled_matmul
         scaled_matmul_wrapper
     """,
     "about the layout or memory of a whole array on its devices": """
         global_array_to_host_local_array host_local_array_to_global_array inspect_sharding
         relayout with_memory_space_constraint
     """,
+    "products of packed or block-scaled operands, which have no rule yet": "dot_general_ext",
     "needs checkify, which replaces it": "check",
     "collectives that XLA for CPU cannot run, so they run as written, untested": """
         pbroadcast pbroadcast_dynamic pmax_scatter pmin_scatter precv psend pxor
@@ -86,7 +87,8 @@ NO_PUBLIC_WAY_TO_MAKE = {
 }
 A_LOOP_IN_OLDER_JAX = {"random_gamma_grad"}
 NO_VALUE_TO_COMPARE = {"empty"}
-END_TO_END = ("Control flow", "Inside shard_map", "Callbacks")  # see the neighbouring files
+# See the neighbouring files.
+END_TO_END = ("Control flow", "Inside shard_map", "Ops that partition themselves", "Callbacks")
 
 
 def test_the_table_splits_every_op_that_can_be_split():

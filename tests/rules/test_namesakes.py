@@ -35,7 +35,8 @@ MINE = []
 def primitive(name, fn):
     MINE.append(made := Primitive(name))
     made.def_abstract_eval(lambda x: x)
-    mlir.register_lowering(made, mlir.lower_fun(fn, multiple_results=False))
+    lower = mlir.lower_fun(fn, multiple_results=False)
+    mlir.register_lowering(made, lambda context, x: lower(context, x))  # which hides `fn`
     return made.bind
 
 

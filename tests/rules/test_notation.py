@@ -21,6 +21,7 @@ from autopar.spmd import examples, notation
 from autopar.spmd.printing import described
 from autopar.spmd.rule import signature_of
 from tests.rules.test_coverage import jax_primitives
+from tests.rules.test_partitioned import CENTRED
 
 MESH = AbstractMesh((4,), ("x",), axis_types=(AxisType.Auto,))
 WINDOWS = (1, 2), (1, 1), [(0, 0), (0, 1)]
@@ -133,6 +134,7 @@ MAKERS = {
     "io_callback": lambda x: io_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x),
     "pure_callback": lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x),
     "rng_uniform": lambda low, high: lax.rng_uniform(low, high, (8,)),
+    "custom_partitioning": CENTRED["text"],
     "after_all": lambda *_: lax.dce_sink(lax.after_all(lax.create_token(), lax.create_token())),
 }
 NO_WAY_TO_TRACE = {"stage", "empty2", "select_and_scatter"}

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from tests.rules.random_libraries import libraries
 from tests.rules.random_programs import Program
 from tests.rules.random_steps import MOVES, ORDERS, SMOOTH, SUMS
 from tests.rules.random_variants import forced_variants
@@ -88,7 +89,11 @@ def in_another_form(rng):
         rng.choice([values_and_gradients, values_and_gradients, moved_bits, extremes])(rng)
 
 
-KINDS = [*[values_and_gradients, moved_bits, extremes, in_another_form] * 6, hundreds_of_ops]
+KINDS = [
+    *[values_and_gradients, moved_bits, extremes, in_another_form] * 5,
+    libraries,
+    hundreds_of_ops,
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

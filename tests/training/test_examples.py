@@ -3,6 +3,7 @@ import runpy
 import numpy as np
 import pytest
 
+from tests.support import import_nnx
 from tests.training.support import ROOT
 
 EXAMPLES = [ROOT / "examples" / f"train_with_{name}.py" for name in ("optax", "nnx")]
@@ -15,7 +16,7 @@ def printed_losses(text):
 @pytest.fixture(params=EXAMPLES, ids=lambda path: path.stem)
 def script(request):
     if "nnx" in request.param.name:
-        pytest.importorskip("flax")
+        import_nnx()
     return request.param
 
 
