@@ -30,7 +30,7 @@ class Totals(NamedTuple):
     expected_bytes: float = 0.0
     communication_seconds: float = 0.0
     compute_seconds: float = 0.0
-    model_flops: float = 0.0  # of the whole function on all devices, less what is recomputed
+    model_flops: float = 0.0  # of the whole function on all devices, less padding and recomputation
     seconds: float = 0.0  # from start to end, with what overlaps counted once
 
 
@@ -98,7 +98,8 @@ def _of_instruction(instruction: Instruction, schedule: Schedule, machine: Machi
         compute, own = machine.compute_seconds(0, _copied_bytes(instruction, schedule)), 0.0
     elif node := instruction.node:
         compute = compute_seconds(node, schedule.placements[node.index], machine)
-        own = 0.0 if node.op.origin.recomputed else node.signature.flops
+        origin = node.op.origin
+        own = 0.0 if origin.recomputed else node.signature.flops * origin.real_share
     else:
         runs = expected_runs(instruction.op, instruction.traits)
         return _sum([_of_block(region, runs, schedule, machine) for region in instruction.regions])

@@ -6,6 +6,7 @@ which it is the major part, such as heads times their width, grows in the same r
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -136,6 +137,8 @@ class Growing(Recoding[Fraction]):
             )
         for factor in factors:
             self._mask(out, node, new, factor)
+        share = op.origin.real_share / math.prod(factors.values())
+        new.origin = dataclasses.replace(op.origin, real_share=float(share))
         how = self.resizing(node)
         new.params = op.params | (how.params(new) if how else {})
         return out.add(new)

@@ -67,6 +67,7 @@ class Origin:
     recomputed: bool = False  # rerun for the backward pass, so not the model's own work
     context: Context = field(default_factory=Context)
     divergent: bool = False  # in control flow that the shards over `manual` may take differently
+    real_share: float = 1.0  # of the op's work; the rest is on rows that a pass has padded
 
 
 @dataclass(eq=False, slots=True)

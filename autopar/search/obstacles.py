@@ -26,7 +26,7 @@ _MOST_SPARE = 1 / 4  # of a padded dimension
 
 
 class _Waste(NamedTuple):
-    """A value that is resharded over some axes, or that every device along them works on."""
+    """A value that is sent over some axes, or that every device along them works on."""
 
     value: Value
     layout: Layout
@@ -106,10 +106,10 @@ def axis_cuts(solution: Solution) -> Iterator[Choice]:
 def _choices(remedies: Iterable[_Remedy]) -> Iterator[Choice]:
     """The kind with the most at stake, and then all kinds that have enough."""
     rows: defaultdict[Hashable, dict[tuple[int, ...], None]] = defaultdict(dict)
-    wastes: defaultdict[Hashable, dict[_Waste, float]] = defaultdict(dict)
+    wastes: defaultdict[Hashable, dict[int, _Waste]] = defaultdict(dict)  # by identity
     for kind, row, waste in remedies:
-        rows[kind][row], wastes[kind][waste] = None, waste.share
-    stakes = {kind: sum(shares.values()) for kind, shares in wastes.items()}
+        rows[kind][row], wastes[kind][id(waste)] = None, waste
+    stakes = {kind: sum(waste.share for waste in own.values()) for kind, own in wastes.items()}
     kinds = [kind for kind in stakes if stakes[kind] >= EFFORT.least_stake]
     kinds.sort(key=lambda kind: -stakes[kind])
     for count in dict.fromkeys((1, len(kinds))) if kinds else ():
@@ -122,12 +122,14 @@ def _wastes(solution: Solution) -> Iterator[_Waste]:
     if not solution.cost:
         return
     exposed = (totals.seconds - totals.compute_seconds) / (totals.communication_seconds or 1)
-    for move, _ in schedule.moves():
-        sent, value = communication(move, schedule, machine), move.inputs[0].value
-        cost = sum(each.seconds * exposed if is_timed else each.transfer.bytes for each in sent)
-        share = graph.trips_of[value] * cost / solution.cost
-        for layout in (move.step.before, move.step.after) if share else ():
-            yield _Waste(value, layout, move.step.axes, share / 2)
+    for instruction, _ in schedule.walk():
+        for by, transfer, seconds in communication(instruction, schedule, machine):
+            ends = (*by.inputs, *by.outputs)
+            for end in ends:
+                cost = graph.trips_of[end.value] * (
+                    seconds * exposed if is_timed else transfer.bytes
+                )
+                yield _Waste(end.value, end.layout, transfer.axes, cost / solution.cost / len(ends))
     for node, placement in zip(graph.nodes, schedule.placements, strict=True) if is_timed else ():
         idle = tuple(
             axis for axis in graph.mesh.axes if not any(axis in c for c in placement.choice)

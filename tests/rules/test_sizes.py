@@ -78,10 +78,11 @@ def test_the_search_pads_heads_where_that_is_quicker():
 
         step = ap.parallelize(attend, AbstractMesh((7,), ("d",)), hardware="h100")
         plan = step.plan([shape(8192, heads * 128)] * 4, shape(1, 1000, 8192))
-        return plan.step_seconds, rewrites(plan)
+        return plan.step_seconds, plan.mfu * plan.step_seconds, rewrites(plan)
 
-    (uneven, how), (even, _) = seconds(54), seconds(56)
+    (uneven, work, how), (even, more_work, _) = seconds(54), seconds(56)
     assert how == ["pad"] and uneven < 1.15 * even
+    assert work / more_work == pytest.approx(54 / 56), "padding does not count towards MFU"
 
 
 def grouped_attention(q, k, v):
