@@ -92,8 +92,11 @@ class Recoding(abc.ABC, Generic[Code]):
         return how.allows(node.op, own.name)
 
     def resizing(self, node: Node) -> Padding | None:
+        """A built-in op that every device runs as it stands can take any number of rows."""
         traits = self.graph.rules.meaning_of(node.op) if node.role == "op" else None
-        return traits.padding or traits.pieces if traits else Padding()
+        if traits is None or (traits.derive and not traits.local):
+            return (traits and traits.padding) or Padding()
+        return traits.padding or traits.pieces
 
     def spread(self, start: Value, start_dim: int, code: Code) -> None:
         pending, seen = [(start, start_dim)], {(start, start_dim)}
