@@ -6,6 +6,9 @@ Besides batch and K/V heads, three factors split it:
 - `query`: only the queries' tokens, against whole K and V.
 - `ring`: all tokens. K and V travel round the devices, so none ever holds a whole sequence.
 
+Under a causal mask late queries have the most work. So for those two the tokens are dealt out in a
+zigzag while the op runs, which gives every device the same work at every hop.
+
 The all-to-all exchange of tokens for heads needs no factor: it is a reshard to split heads.
 """
 
@@ -23,6 +26,7 @@ from jax.sharding import Mesh
 from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
+from autopar.exchange.zigzag import Zigzag
 from autopar.layouts.devices import compiles_only
 from autopar.layouts.mesh import AnyMesh
 from autopar.ops.attention import primitives
@@ -35,7 +39,7 @@ from autopar.ops.attention.choice import (
     suits_cudnn,
     target_of,
 )
-from autopar.ops.attention.mask import NO_KEY, mask_of
+from autopar.ops.attention.mask import NO_KEY, NO_QUERY, mask_of
 from autopar.ops.primitive import bind, widened
 from autopar.program.ir import Op
 from autopar.spmd.examples import example
@@ -65,7 +69,9 @@ def _derive(op: Op) -> Signature:
     backward = _is_backward(op)
     masks = [[*batch, None]] * (len(op.operands) - 3 - _SAVED * backward)
     limits: dict[Hashable, int] = {"query": tokens, "group": heads if heads > k.shape[-2] else 1}
-    pairs = math.prod(sizes) * heads * tokens * k.shape[-3] / (2 if op.params["causal"] else 1)
+    seeing = min(tokens, k.shape[-3])  # a causal mask is aligned at the end
+    seen = seeing * (k.shape[-3] - seeing / 2) if op.params["causal"] else tokens * k.shape[-3]
+    pairs = math.prod(sizes) * heads * seen
     return signature(
         op,
         [queries, keys, keys, *masks, *([queries, queries[:-1], queries] if backward else [])],
@@ -92,20 +98,35 @@ def _local(site: Site, q: Array, k: Array, v: Array, *rest: Array) -> Sequence[A
         k, v = (jnp.take(x, own, -2, mode="clip") for x in (k, v))
     if not site.axes("ring") + site.axes("query"):
         results: Sequence[Array] = site.bind(q, k, v, *rest)
-    elif backward:
-        results = _ring_backward(
-            site, _on_chunks(site, rest[:-_SAVED], q, *rest[-_SAVED:]), q, k, v
-        )
     else:
-        results = _ring_forward(site, _on_chunks(site, rest, q), q, k, v)
+        results = _over_split_tokens(site, q, k, v, *rest)
     if own is None or not backward:
         return results
     dq, *rows = results
     return [dq, *(jnp.zeros(shape, d.dtype).at[..., own, :].add(d) for d in rows)]
 
 
+def _zigzag(site: Site, operand: int) -> Zigzag:
+    """Of the queries (0) or the keys (1)."""
+    axes, block = site.placement.operands[operand].dims[-3], site.operand_shape(operand)[-3]
+    swapped = block // 2 if axes and site.op.params["causal"] else 0
+    return Zigzag(axes, site.mesh.ways(axes), block - swapped, swapped)
+
+
+def _over_split_tokens(site: Site, q: Array, k: Array, v: Array, *rest: Array) -> list[Array]:
+    queries, keys, dim = _zigzag(site, 0), _zigzag(site, 1), q.ndim - 3
+    q, k, v = queries.dealt(q, dim), keys.dealt(k, dim), keys.dealt(v, dim)
+    if not _is_backward(site.op):
+        results = _ring_forward(site, _on_chunks(site, rest, q), q, k, v)
+        return [queries.returned(x, dim) for x in results]
+    saved = (queries.dealt(x, dim) for x in rest[-_SAVED:])
+    dq, dk, dv = _ring_backward(site, _on_chunks(site, rest[:-_SAVED], q, *saved), q, k, v)
+    return [queries.returned(dq, dim), keys.returned(dk, dim), keys.returned(dv, dim)]
+
+
 def _has_diagonal(site: Site) -> bool:
-    """Whether causality matters only in a device's own chunk: any other is all past or future."""
+    """Whether causality matters only in a device's own chunk. Of any other, the queries that see
+    some keys all see the same ones."""
     q, k = (value.shape[-3] for value in site.op.operands[:2])
     dense = site.op.name.removesuffix("_grad") == "flash_attention"
     return dense and site.op.params["causal"] and q == k and not site.axes("query")
@@ -113,11 +134,10 @@ def _has_diagonal(site: Site) -> bool:
 
 def _on_chunks(site: Site, masks: Sequence[Array], q: Array, *saved: Array) -> OnChunk:
     """The op, or its gradient, on this device's queries and the keys it holds after some hops."""
-    *batch, q_tokens, _, _ = site.operand_shape(0)
-    k_tokens, dim = site.operand_shape(1)[-3], len(batch)
     lengths = (value.shape[-3] for value in site.op.operands[:2])
-    whole, own = mask_of(site.op.name, masks, batch, *lengths), site.operand_offset(dim)
-    segment, position = (lax.dynamic_slice_in_dim(x, own, q_tokens, dim) for x in whole[:2])
+    whole = mask_of(site.op.name, masks, q.shape[:-3], *lengths)
+    own, keys = _zigzag(site, 0).tokens(), _zigzag(site, 1)
+    segment, position = (jnp.take(x, own, -1, mode="clip") for x in whole[:2])
     primitive = primitives.chunk_attention_grad_p if saved else primitives.chunk_attention_p
     diagonal = _has_diagonal(site)
     params = {"scale": site.op.params["scale"], "causal": site.op.params["causal"] and not diagonal}
@@ -125,11 +145,13 @@ def _on_chunks(site: Site, masks: Sequence[Array], q: Array, *saved: Array) -> O
     def after(hops: Array | int, k: Array, v: Array) -> Any:
         if diagonal and isinstance(hops, int):  # the first chunk, which is the device's own
             return site.bind(q, k, v, *[segment] * len(masks), *saved)
-        start = (site.operand_offset(dim, 1) - hops * k_tokens) % site.op.operands[1].shape[-3]
-        keys = lax.dynamic_slice_in_dim(whole.k_segment, start, k_tokens, dim)
-        if diagonal:
-            keys = jnp.where(start < own, keys, NO_KEY)
-        return bind(primitive, q, k, v, segment, position - start, keys, *saved, **params)
+        held = keys.tokens(hops)
+        q_segment, k_segment = segment, jnp.take(whole.k_segment, held, -1, mode="clip")
+        if diagonal:  # half of the queries or half of the keys are idle, and the kernel skips them
+            q_segment = jnp.where(own > held[0], q_segment, NO_QUERY)
+            k_segment = jnp.where(held < own[-1], k_segment, NO_KEY)
+        last = keys.count_up_to(position, hops) - 1
+        return bind(primitive, q, k, v, q_segment, last, k_segment, *saved, **params)
 
     return after
 
@@ -186,6 +208,24 @@ def _local_key_shape(site: Site) -> tuple[int, ...]:
 
 
 def _exchange(site: Site) -> list[Transfer]:
+    return [*_swaps(site), *_hops(site)]
+
+
+def _swaps(site: Site) -> list[Transfer]:
+    """Forward q, out and lse are swapped, and K and V. Backward, so are the four gradients."""
+    itemsize, shape = site.op.operands[0].itemsize, site.operand_shape()
+    q, k = (math.prod(each) * itemsize for each in (shape, _local_key_shape(site)))
+    lse, count = 4 * math.prod(shape[:-1]), 4 if _is_backward(site.op) else 2
+    sides = (_zigzag(site, 0), [q] * count + [lse]), (_zigzag(site, 1), [k] * count)
+    return [
+        Transfer("collective-permute", axes, size * swapped / (kept + swapped), mirrored=True)
+        for (axes, _, kept, swapped), sizes in sides
+        for size in sizes
+        if swapped
+    ]
+
+
+def _hops(site: Site) -> list[Transfer]:
     if not site.axes("ring"):
         return []
     chunk, n = math.prod(_local_key_shape(site)), site.ways("ring")
@@ -235,6 +275,8 @@ def _scratch(site: Site, platform: str) -> int:
     if site.axes("ring"):  # the chunk that arrives, a hop's results, and sums wider than results
         results, arriving = (q + kv, kv) if _is_backward(site.op) else (q, 0)
         held += (kv + results) * narrow + (results * (narrow < 4) + arriving) * max(narrow, 4)
+    if _zigzag(site, 0).swapped:  # q, and for the gradient out and dout, in their new order
+        held += q * narrow * (3 if _is_backward(site.op) else 1)
     return held
 
 

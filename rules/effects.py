@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding
 
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer, transfer
 from autopar.layouts.mesh import Axes
+from autopar.layouts.specs import short_spec
+from autopar.program import memory
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Rule, builtin
-from autopar.spmd.signature import whole_signature
+from autopar.spmd.signature import batched, whole_signature
 from autopar.spmd.site import Site
 
 
@@ -45,11 +48,23 @@ def _everywhere(shapes: str) -> Rule:
     return builtin(example(shapes), whole_signature)
 
 
+def _inspect(site: Site, x: Array) -> list[Array]:
+    """XLA calls back when it compiles, and knows the devices, but sees only one device's block."""
+    spec, callback = short_spec(site.placement.operands[0]), site.op.params["callback"]
+    kind = memory.HOST if site.op.operands[0].on_host else None
+    return site.bind(
+        x, callback=lambda its: callback(NamedSharding(its.mesh, spec, memory_kind=kind))
+    )
+
+
 RULES = {
     "debug_print": _on_one_device("8 ->"),
     "debug_callback": _on_one_device("8 ->"),
     "io_callback": _on_one_device("8 -> 8"),
     "rng_uniform": _on_one_device("(), () -> 8"),
+    "inspect_sharding": builtin(
+        example("8 8 ->"), lambda op: batched(op, op.operands[0].ndim), local=_inspect
+    ),
     "pure_callback": _everywhere("8 -> 8"),
     "create_token": _everywhere("-> ()"),
     "after_all": _everywhere("(), () -> ()"),

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.ref import AbstractRef
 
+from autopar.api.leaves import fix
 from autopar.api.updates import Updated, replaced_arguments, run_with_updates
 from autopar.errors import AutoparError
 from autopar.paths import shown_path
@@ -118,6 +119,28 @@ def split_static(args: Args, kwargs: Kwargs, static: Selection) -> tuple[Args, K
     return dynamic, {name: x for name, x in kwargs.items() if name not in static.names}, found
 
 
+def fix_arguments(
+    dynamic: tuple[Args, Kwargs], static: Static, parameters: Parameters
+) -> tuple[Args, Kwargs]:
+    def name(path: Any) -> str:
+        side, top, *rest = path
+        root = top.key if side.idx else _roots(dynamic[0], static, parameters)[top.idx]
+        return f"The argument {root}{jax.tree_util.keystr(tuple(rest))}"
+
+    fixed: tuple[Args, Kwargs] = fix(dynamic, name)
+    return fixed
+
+
+def _positions(args: Args, static: Static) -> tuple[int, ...]:
+    fixed = [position for position, _, _ in static.args]
+    return tuple(i for i in range(len(args) + len(fixed)) if i not in fixed)
+
+
+def _roots(args: Args, static: Static, parameters: Parameters) -> tuple[str, ...]:
+    known = parameters.positional
+    return tuple(known[i] if i < len(known) else f"args[{i}]" for i in _positions(args, static))
+
+
 @dataclass(frozen=True)
 class Call:
     """A call without its arrays' contents. Leaves are those of `(args, kwargs)`, less statics."""
@@ -133,10 +156,7 @@ class Call:
 
     @classmethod
     def of(cls, args: Args, kwargs: Kwargs, static: Static, parameters: Parameters) -> Call:
-        fixed = [position for position, _, _ in static.args]
-        positions = tuple(i for i in range(len(args) + len(fixed)) if i not in fixed)
-        known = parameters.positional
-        roots = tuple(known[i] if i < len(known) else f"args[{i}]" for i in positions)
+        positions, roots = _positions(args, static), _roots(args, static, parameters)
         leaves, tree = jax.tree.flatten_with_path((args, kwargs))
         keys = [(top.key if side.idx else roots[top.idx], rest) for (side, top, *rest), _ in leaves]
         names = tuple(root + jax.tree_util.keystr(tuple(rest)) for root, rest in keys)
@@ -193,8 +213,8 @@ def _type_of(leaf: Any, name: str) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(leaf)
     except TypeError as error:
         raise AutoparError(
-            f"The argument {name} is a {type(leaf).__name__}, not an array. "
-            "List it in static_argnums or static_argnames."
+            f"The argument {name} is a {type(leaf).__name__}, which is no type of JAX's. "
+            "Convert it with jnp.asarray."
         ) from error
     except OverflowError as error:
         raise AutoparError(

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 from jax import api_util
 from jax.extend import linear_util
 from jax.extend.core import get_opaque_trace_state
+
+FLAGS: Any = jax.config  # whose attributes are made at run time
 
 
 class TraceContext:
@@ -30,8 +34,20 @@ with jax.core.eval_context():
     _OUTSIDE_ALL_TRACES = get_opaque_trace_state()
 
 
+def is_outside_all_traces() -> bool:
+    return bool(get_opaque_trace_state() == _OUTSIDE_ALL_TRACES)
+
+
 def is_staging() -> bool:
     """Whether ops are being recorded for a jit, a scan or the like, rather than run."""
-    if get_opaque_trace_state() == _OUTSIDE_ALL_TRACES:
+    if is_outside_all_traces():
         return False
     return isinstance(jax.lax.neg(1), jax.core.Tracer)  # under a bare vmap it is not
+
+
+def value_of(leaf: Any) -> Any:
+    """Under a gradient with no jit around it, a tracer stands for an array that lies somewhere."""
+    if not isinstance(leaf, jax.core.Tracer):
+        return leaf
+    value = leaf.to_concrete_value()
+    return leaf if value is None else value

@@ -8,19 +8,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.sharding import NamedSharding
 
 from autopar import compat
 from autopar.api.arguments import Call, Selection, split_static
-from autopar.api.contexts import is_staging
+from autopar.api.contexts import is_outside_all_traces, is_staging, value_of
+from autopar.api.eager import is_hunting_nans, run_eagerly
+from autopar.api.gradients import Planned
+from autopar.api.leaves import holds_fixed, unfix
 from autopar.api.objects import holds_objects, unpack
 from autopar.api.refs import check_refs_lie_right
 from autopar.api.request import Request
 from autopar.api.updates import Updated
 from autopar.errors import AutoparError
 from autopar.layouts.layout import Layout
-from autopar.lowering.dist2dense import dist2dense
 from autopar.plan import saving
 from autopar.plan.plan import Plan
 from autopar.program import memory, refs
@@ -46,6 +47,7 @@ class Executable:
         self.places_arguments = not self.plan.kwarg_shardings and not call.static.kwargs
         if has_refs := any(t.is_ref for t in call.types) or any(map(refs.is_ref, traced.captured)):
             self.places_arguments = False  # jit refuses to write a Ref under an equivalent spec
+        self._planned, self._static = Planned(request, self.plan, traced), static
         jit, options = self._jit(request, static, traced), dict(self.plan.compiler_options)
         self.jitted, self._nested = jit(compiler_options=options), jit()
         self._captured = traced.captured
@@ -53,16 +55,17 @@ class Executable:
             self._nested = jit(out_shardings=None)
         self.run = self._run_with_options if options or has_refs else self.jitted
         self._own_options, self._donates = request.settings.compiler_options, any(request.donate)
+        self.returns_fixed = holds_fixed(traced.results)
         self._result_types = {(t.shape, t.dtype) for t in jax.tree.leaves(traced.results)}
 
     def _jit(self, request: Request, static: Selection, traced: Traced) -> Any:
-        run = dist2dense(self.plan._schedule, request.mesh)
-        types, tree = jax.tree.flatten(traced.results)
+        types = jax.tree.leaves(traced.results)
 
         def parallelized(*args: Any, **kwargs: Any) -> Any:
             leaves = jax.tree.leaves(split_static(args, kwargs, static)[:2])
-            results = refs.run_in_place(run, [*leaves, *traced.captured], traced.written)
-            return jax.tree.unflatten(tree, map(_with_weakness, results, types))
+            if is_hunting_nans():
+                return self._run_plain_function(request, leaves)
+            return self._planned(*leaves)
 
         parallelized.__name__ = getattr(request.fn, "__name__", parallelized.__name__)
         count = len(self.call.positions) + len(self.call.static.args)
@@ -81,10 +84,25 @@ class Executable:
             **options,
         )
 
+    def _run_plain_function(self, request: Request, leaves: Sequence[Any]) -> Any:
+        if any(map(_is_deleted, leaves)):
+            raise FloatingPointError(
+                "A result has a NaN or an infinity, but the arguments were donated, so the op "
+                "cannot be found. Turn the check on before the function's first call."
+            )
+        plain = functools.partial(self.call.apply, request.fn, donate=request.donate)
+        return run_eagerly(plain, leaves, request.mesh)
+
     def _run_with_options(self, *args: Any, **kwargs: Any) -> Any:
-        """JAX takes options only from the outermost jit."""
-        if not is_staging():
+        if is_outside_all_traces():
             return self.jitted(*args, **kwargs)
+        return self.run_transformed(*args, **kwargs)
+
+    def run_transformed(self, *args: Any, **kwargs: Any) -> Any:
+        """JAX takes options only from the outermost jit. Under a gradient, each pass is a jit of
+        its own: JAX's split of ours would refuse options, and donate what the second pass needs."""
+        if not is_staging():
+            return self._planned(*jax.tree.leaves(split_static(args, kwargs, self._static)[:2]))
         if self._own_options:
             raise AutoparError(
                 "A function with compiler_options is called inside jax.jit, lax.scan or the like, "
@@ -101,8 +119,9 @@ class Executable:
         """With shardings in the shape of the caller's own arguments and result."""
         plan, outs = self.plan, self.plan.out_shardings
         ins = (plan.in_shardings, plan.kwarg_shardings)
-        if not holds_objects((ins, outs)):
+        if not holds_objects((ins, outs)) and not holds_fixed((ins, outs)):
             return plan
+        ins, outs = unfix((ins, outs), lambda _: None)
         args, kwargs = unpack(jax.tree.map(lambda x: x, ins), [])
         outs = (
             unpack(jax.tree.map(lambda x: x, outs.result), [])
@@ -128,7 +147,7 @@ class Executable:
         )
         for index in reversed(misplaced):
             placed[index] = x = moved.pop()
-            if self._donates and _may_share_a_shard(leaves[index], self.shardings[index]):
+            if self._donates and _may_share_a_shard(value_of(leaves[index]), self.shardings[index]):
                 placed[index] = jax.device_put(x, self.shardings[index], may_alias=False)
         return placed
 
@@ -147,21 +166,16 @@ class Executable:
             return alike and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
         check_refs_lie_right([*leaves, *self._captured], self.plan._schedule, self.plan.mesh)
-        rows = enumerate(zip(leaves, self.shardings, self.call.types, strict=True))
+        rows = enumerate(zip(map(value_of, leaves), self.shardings, self.call.types, strict=True))
         return [index for index, row in rows if not lies_right(*row)]
+
+
+def _is_deleted(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
 
 
 def _may_share_a_shard(x: Any, sharding: NamedSharding) -> bool:
     """A move keeps a shard that is already in place, even with may_alias=False."""
     return isinstance(x, jax.Array) and x.sharding.shard_shape(x.shape) == sharding.shard_shape(
         x.shape
-    )
-
-
-def _with_weakness(x: jax.Array, wanted: jax.ShapeDtypeStruct) -> Any:
-    """Some collectives drop a weak type. A state that came back without it would plan again."""
-    if x.weak_type == wanted.weak_type:
-        return x
-    return lax.convert_element_type_p.bind(
-        x, new_dtype=x.dtype, weak_type=wanted.weak_type, sharding=None
     )

@@ -13,13 +13,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from autopar.api import stages
-from autopar.api.arguments import Args, Call, Kwargs, Selection, Static, split_static
-from autopar.api.contexts import TraceContext, current_context, is_staging
+from autopar.api.arguments import Args, Call, Kwargs, Selection, Static, fix_arguments, split_static
+from autopar.api.contexts import FLAGS, TraceContext, current_context, is_staging, value_of
+from autopar.api.eager import run_eagerly
 from autopar.api.executable import Executable
 from autopar.api.hosts import check_hosts_agree
+from autopar.api.leaves import holds_fixed
 from autopar.api.limits import within_limit
 from autopar.api.objects import holds_objects, pack
 from autopar.api.refs import is_concrete_ref, layout_of
+from autopar.api.repeats import Repeats
 from autopar.api.request import Request
 from autopar.api.updates import apply_updates, keep_moved
 from autopar.cost.hardware import Hardware
@@ -40,7 +43,9 @@ _ARRAY_TYPES: set[type] = set()  # JAX does not export its concrete classes
 class _Recent:
     key: tuple[Any, ...]
     executable: Executable
+    run: Callable[..., Any]
     misplaced: list[int]
+    repeats: Repeats | None = None
 
 
 class Parallelized:
@@ -56,13 +61,17 @@ class Parallelized:
         self._plans: dict[Any, Plan] = {}  # the latest for each signature, in any context
         self._recent: tuple[_Recent, ...] = ()  # replaced whole, since threads may share it
         self._agreed: set[str] = set()
-        self._takes_objects = False  # looking for them on each call would be slow
+        self._takes_objects = self._takes_fixed = False  # looking on each call would be slow
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        dynamic, static = self._split(args, kwargs)
+        given, static = self._split(args, kwargs)
         objects: list[Any] = []
-        if self._takes_objects:
-            dynamic = pack(dynamic, objects)
+        if FLAGS.jax_disable_jit:
+            return self._run_eagerly(given, static)
+        dynamic = pack(given, objects) if self._takes_objects else given
+        if self._takes_fixed:
+            dynamic = self._fixed(dynamic, static)
+        if dynamic is not given:
             args, kwargs = static.merge(*dynamic)
         leaves, tree = jax.tree.flatten(dynamic)
         key = (tree, static, current_context(), _arrivals(leaves))
@@ -71,16 +80,21 @@ class Parallelized:
                 recent.key = key  # a loop's arrays share these very objects, which compare quickly
                 break
         else:
-            if not objects and holds_objects(dynamic):
-                self._takes_objects = True
+            takes = holds_objects(given), self._fixed(given, static) is not given
+            if takes[0] > self._takes_objects or takes[1] > self._takes_fixed:
+                self._takes_objects |= takes[0]
+                self._takes_fixed |= takes[1]
+                args, kwargs = static.merge(*given)
                 return self(*args, **kwargs)
             recent = self._prepare_call(key, dynamic, static, leaves)
+        if recent.repeats:
+            recent.repeats.note(leaves)
         if recent.misplaced:
             dynamic = jax.tree.unflatten(tree, recent.executable.moved(leaves, recent.misplaced))
             args, kwargs = static.merge(*dynamic)
             if objects and not is_staging():
                 keep_moved(objects, dynamic)
-        return apply_updates(recent.executable.run(*args, **kwargs), objects)
+        return apply_updates(recent.run(*args, **kwargs), objects, recent.executable.returns_fixed)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arrays or ShapeDtypeStructs. It touches no device."""
@@ -88,7 +102,8 @@ class Parallelized:
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """JAX's own Traced, whose `lower(lowering_platforms=...)` can target any platform."""
-        return self._executable_for(args, kwargs).trace()
+        with jax.disable_jit(False):
+            return self._executable_for(args, kwargs).trace()
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """JAX's own Lowered. On an AbstractMesh it is for the hardware's platform."""
@@ -96,9 +111,9 @@ class Parallelized:
         platforms = (hardware_of(self).platform,) if is_abstract else None
         traced = self.trace(*args, **kwargs)  # a Lowered with Refs cannot give its `out_info`
         lowered: jax.stages.Lowered = traced.lower(lowering_platforms=platforms)
-        return (
-            stages.Lowered(lowered) if holds_objects((args, kwargs, traced.out_info)) else lowered
-        )
+        ends = traced.args_info, traced.out_info
+        is_plain = not holds_objects((args, kwargs, traced.out_info)) and not holds_fixed(ends)
+        return lowered if is_plain else stages.Lowered(lowered)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -109,6 +124,18 @@ class Parallelized:
         args, kwargs, static = split_static(args, kwargs, self._static)
         return (args, kwargs), static
 
+    def _fixed(self, dynamic: tuple[Args, Kwargs], static: Static) -> tuple[Args, Kwargs]:
+        return fix_arguments(dynamic, static, self._request.parameters)
+
+    def _run_eagerly(self, given: tuple[Args, Kwargs], static: Static) -> Any:
+        request, objects = self._request, list[Any]()
+        dynamic = self._fixed(pack(given, objects), static)
+        leaves = jax.tree.leaves(dynamic)
+        _check_can_run(request.mesh, leaves)
+        call = Call.of(*dynamic, static, request.parameters)
+        plain = functools.partial(call.apply, request.fn, donate=request.donate)
+        return apply_updates(run_eagerly(plain, leaves, request.mesh), objects)
+
     def _prepare_call(
         self, key: tuple[Any, ...], dynamic: tuple[Args, Kwargs], static: Static, leaves: list[Any]
     ) -> _Recent:
@@ -116,18 +143,22 @@ class Parallelized:
         _check_can_run(mesh, leaves)
         executable = self._executable(dynamic, static)
         if not isinstance(mesh, Mesh):
-            return _Recent(key, executable, [])
+            return _Recent(key, executable, executable.run, [])
         if mesh.is_multi_process and executable.digest not in self._agreed:
             check_hosts_agree(mesh, executable.digest)
             self._agreed.add(executable.digest)
-        recent = _Recent(key, executable, executable.misplaced(leaves))
+        misplaced = executable.misplaced(leaves)
+        in_gradient = any(value_of(leaf) is not leaf for leaf in leaves)
+        run = executable.run_transformed if in_gradient else executable.run
+        recent = _Recent(key, executable, run, misplaced, Repeats.of(executable, leaves, misplaced))
         if executable.reusable:
             self._recent = (recent, *self._recent[: _RECENT_CALLS - 1])
         return recent
 
     def _executable_for(self, args: Args, kwargs: Kwargs) -> Executable:
         dynamic, static = self._split(args, kwargs)
-        return self._executable(pack(dynamic, []), static)
+        with jax.disable_jit(False):  # which would unroll loops, in a plan that is kept
+            return self._executable(self._fixed(pack(dynamic, []), static), static)
 
     def _executable(self, dynamic: tuple[Args, Kwargs], static: Static) -> Executable:
         request = self._request
@@ -176,7 +207,7 @@ def hardware_of(step: Parallelized) -> Hardware:
 def has_pins(step: Parallelized, given: Sequence[Any], named: Mapping[str, Any]) -> bool:
     """Whether the options or the function's own code could name a mesh axis."""
     dynamic, static = step._split(tuple(given), dict(named))
-    args, kwargs = pack(dynamic, [])
+    args, kwargs = step._fixed(pack(dynamic, []), static)
     graph = step._request.prepare(Call.of(args, kwargs, static, step._request.parameters), {}).graph
     return any(pin_of(node) for node in graph.nodes)
 
@@ -214,7 +245,7 @@ def _arrival(leaf: Any) -> Any:
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.shape, leaf.dtype, type(leaf)
     if isinstance(leaf, jax.core.Tracer):
-        return "tracer", leaf.aval
+        return "tracer", leaf.aval, None if (value := value_of(leaf)) is leaf else _arrival(value)
     if isinstance(leaf, jax.Array) or is_concrete_ref(leaf):
         _ARRAY_TYPES.add(type(leaf))
         return _arrivals([leaf])[0]
@@ -225,6 +256,7 @@ def _split_layout(leaf: Any, mesh: AnyMesh) -> Layout | None:
     """How an argument lies, if it is split over this mesh or is a Ref."""
     if is_concrete_ref(leaf):
         return layout_of(leaf, MeshShape.of(mesh))
+    leaf = value_of(leaf)
     sharding = getattr(leaf.aval if isinstance(leaf, jax.core.Tracer) else leaf, "sharding", None)
     shape = MeshShape.of(mesh)
     if not isinstance(sharding, NamedSharding) or dict(sharding.mesh.shape) != dict(shape):

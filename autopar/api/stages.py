@@ -1,4 +1,4 @@
-"""JAX's Lowered and Compiled, for a function whose NNX arguments are to be updated."""
+"""JAX's Lowered and Compiled, for a function with NNX objects or leaves that are not arrays."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from autopar.api.leaves import fix
 from autopar.api.objects import pack
 from autopar.api.updates import apply_updates
 
@@ -26,5 +27,5 @@ class Lowered(_Delegating, jax.stages.Lowered):
 class Compiled(_Delegating, jax.stages.Compiled):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         objects: list[Any] = []
-        args, kwargs = pack((args, kwargs), objects)
+        args, kwargs = fix(pack((args, kwargs), objects))
         return apply_updates(self._plain(*args, **kwargs), objects)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from autopar.api.leaves import fix, unfix
 from autopar.api.objects import held_variables, holds_objects, is_object, is_variable, pack, unpack
 from autopar.errors import AutoparWarning
 
@@ -52,7 +53,7 @@ def run_with_updates(
     """Traces `fn(args, kwargs)`. The result is an `Updated` if the caller has anything to do."""
     numbers = {id(leaf): number for number, leaf in enumerate(jax.tree.leaves(packed))}
     objects: list[Any] = []
-    arguments = unpack(packed, objects)
+    arguments = unpack(unfix(packed), objects)
     before, containers = _parts(objects), _containers(arguments)
     given = fn(*arguments)
     result = pack(given, []) if holds_objects(given) else given
@@ -68,7 +69,9 @@ def run_with_updates(
         return given_up and (part[0] in held or bool(part[1]))
 
     parts, removed = list(filter(must_return, after)), [p for p in before if p not in after]
-    if not parts and not removed and result is given:
+    is_plain = not parts and not removed and result is given
+    result = fix(result, lambda path: f"result{jax.tree_util.keystr(path)}")
+    if is_plain:
         return result
     values = pack([after[part].structure.unflatten(after[part].leaves) for part in parts], objects)
     leaves, structure = jax.tree.flatten(values)
@@ -92,10 +95,10 @@ def run_with_updates(
     return Updated(result, others, Changes(parts, removed, structure, leaves, outputs, replaces))
 
 
-def apply_updates(output: Any, objects: list[Any]) -> Any:
+def apply_updates(output: Any, objects: list[Any], has_fixed: bool = True) -> Any:
     """Makes a call's changes to the caller's own objects, and gives the function's result."""
     if not isinstance(output, Updated):
-        return output
+        return unfix(output) if has_fixed else output
     changes, arrays = output.changes, jax.tree.leaves(output)
     leaves = list(changes.leaves)
     for index, position in changes.outputs.items():
@@ -108,13 +111,13 @@ def apply_updates(output: Any, objects: list[Any]) -> Any:
             objects[number].update_from_state(value)
     for number, attribute in changes.removed:
         del vars(objects[number])[attribute]
-    return unpack(output.result, [])
+    return unpack(unfix(output.result) if has_fixed else output.result, [])
 
 
 def keep_moved(objects: list[Any], moved: Any) -> None:
     """Gives a model the arrays that were moved to the mesh for it, so that they move only once."""
     copies: list[Any] = []
-    pack(moved, copies)
+    pack(unfix(moved), copies)
     for number in held_variables(objects):
         objects[number].update_from_state(copies[number])
 

@@ -41,7 +41,7 @@ class Machine:
 
     def rates(self, sent: Transfer) -> tuple[float, float]:
         """Seconds for each byte sent, and seconds of latency."""
-        return self._rates(sent.kind, sent.axes)
+        return self._rates(sent.kind, sent.axes, sent.mirrored)
 
     def overlap(self, kind: str) -> float:
         """The share of such a collective's time that compute beside it can hide."""
@@ -58,7 +58,7 @@ class Machine:
         _, latency = self._rates("all-gather", self.mesh.axes)
         return int(min(latency * self.hardware.memory_bandwidth, 2**30))
 
-    def _rates_of(self, kind: str, axes: Axes) -> tuple[float, float]:
+    def _rates_of(self, kind: str, axes: Axes, mirrored: bool = False) -> tuple[float, float]:
         hardware, devices = self.hardware, self.mesh.ways(axes)
         group = self._islands[tuple(slice(None) if axis in axes else 0 for axis in self.mesh)]
         islands = len(np.unique(group))
@@ -72,7 +72,7 @@ class Machine:
             hops = (passes * math.log2(near), passes * math.log2(islands))
         links, near_hops = 1.0, hops[0]
         if hardware.torus_dimensions and (spans := self._spans(axes)):
-            links, near_hops = _on_torus(kind, spans)
+            links, near_hops = _on_torus(kind, spans, mirrored)
         per_byte = max(
             1 / (hardware.link_bandwidth * hardware.link_share * links),
             crossing / (hardware.network_bandwidth * hardware.network_share),
@@ -94,12 +94,15 @@ class Machine:
         return torus.spans(laid, sizes, along, hardware.torus_dimensions, hardware.torus_ring)
 
 
-def _on_torus(kind: str, spans: Sequence[torus.Span]) -> tuple[float, float]:
+def _on_torus(kind: str, spans: Sequence[torus.Span], mirrored: bool) -> tuple[float, float]:
     """A collective's bandwidth, as a multiple of one whole ring's, and its hops."""
-    if kind == "collective-permute":  # one way, over one link
+    if kind == "collective-permute" and not mirrored:  # one way, over one link
         stride = min(span.stride for span in spans)
         return 1 / (2 * stride), stride
     hops = sum((span.devices - 1) * span.stride / span.directions for span in spans)
+    if mirrored:  # all that half of a line sends crosses its middle
+        load = max(span.stride * max(span.devices / (2 * span.directions), 1) for span in spans)
+        return 1 / (2 * load), hops
     if kind == "all-to-all":
         # A quarter of what the devices of a line hold crosses its middle in each direction.
         devices = math.prod(span.devices for span in spans)

@@ -13,6 +13,7 @@ class Transfer(NamedTuple):
     kind: Kind
     axes: Axes
     bytes: float
+    mirrored: bool = False  # a permute between the two ends of the axes, not between neighbours
 
 
 def transfer(kind: Kind, axes: Axes, operand_bytes: float, mesh: MeshShape) -> Transfer:

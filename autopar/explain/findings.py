@@ -93,7 +93,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
         sent = communication(instruction, schedule, machine)
         for _, group in itertools.groupby(sent, lambda s: (id(s.by), *s.transfer[:2])):
             rounds = list(group)
-            (kind, axes, _), (op, reason, value, parts) = (
+            (kind, axes, *_), (op, reason, value, parts) = (
                 rounds[0].transfer,
                 _account(schedule, traces, rounds[0].by),
             )

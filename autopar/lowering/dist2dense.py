@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,6 @@ def dist2dense(schedule: Schedule, mesh: AnyMesh) -> Callable[..., list[Array]]:
         with jax.sharding.use_abstract_mesh(finer.abstract_mesh):
             return mapped(*inputs)
 
-    @jax.custom_jvp
     def run(*inputs: Array) -> list[Array]:
         typed = map(functools.partial(_typed, mesh=mesh), inputs, schedule.seen(root.inputs))
         if finer is mesh:
@@ -72,14 +71,6 @@ def dist2dense(schedule: Schedule, mesh: AnyMesh) -> Callable[..., list[Array]]:
                 on_sub_axes, axes=mesh.explicit_axes, out_sharding=specs
             )
             return list((untyped if mesh.explicit_axes else on_sub_axes)(*typed))
-
-    @run.defjvp
-    def refuse(*_: Any) -> NoReturn:
-        # Tracing inlined the function's custom derivatives, so JAX would silently ignore them.
-        raise AutoparError(
-            "A parallelized function cannot be differentiated from outside. "
-            "Put jax.grad inside: ap.parallelize(jax.grad(f), mesh)."
-        )
 
     return run
 

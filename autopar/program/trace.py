@@ -38,6 +38,7 @@ class Traced:
     captured: list[Any]
     results: Any  # a tree of ShapeDtypeStructs
     written: dict[int, int]  # for each of those outputs, the input that is its Ref
+    jaxpr: Any  # with its custom derivatives; it takes the closed-over arrays first
 
 
 def trace(fn: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct], mesh: AnyMesh) -> Traced:
@@ -112,7 +113,7 @@ def _trace_on(
         if last is not first:
             written[len(program.outputs)] = numbers[first]
             program.outputs.append(last)
-    return Traced(program, captured, results, written)
+    return Traced(program, captured, results, written, jaxpr)
 
 
 def inlined(closed: Any, inputs: list[Value], caller: Origin, mesh: MeshShape) -> Program:

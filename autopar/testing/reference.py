@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 from autopar import compat
 from autopar.api.function import Parallelized
+from autopar.api.leaves import fix, unfix
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh
 from autopar.program import jax_errors
@@ -42,13 +43,13 @@ def assert_same_result(
         raise AutoparError(f"assert_same_result takes what ap.parallelize returns, not {step!r}.")
     dynamic, static = step._split(args, kwargs)
     args, kwargs = static.merge(*jax.tree.map(_copied, dynamic))
-    got = step(*args, **kwargs)
+    got = fix(step(*args, **kwargs))
 
     def plain(args: Any, kwargs: Any) -> Any:
-        args, kwargs = static.merge(args, kwargs)
-        return (reference or step._request.fn)(*args, **kwargs)
+        args, kwargs = static.merge(*unfix((args, kwargs)))
+        return fix((reference or step._request.fn)(*args, **kwargs))
 
-    want = _on_one_device(plain, dynamic, step._request.mesh)
+    want = _on_one_device(plain, fix(dynamic), step._request.mesh)
     ours: Any = jax.tree.structure(got)
     if ours != (theirs := jax.tree.structure(want)):
         raise AssertionError(f"The result is {ours}, but on one device {theirs}.")

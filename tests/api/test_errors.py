@@ -102,7 +102,7 @@ def test_python_needs_a_traced_value(mesh, fn):
         ap.parallelize(fn, mesh)(X)
 
 
-@pytest.mark.parametrize("spec", [P("rows"), P("data", "data"), P(None, None, "data"), P("model")])
+@pytest.mark.parametrize("spec", [P("rows"), P("data", "data"), P(None, None, "data")])
 def test_bad_constraint_names_its_line(mesh, spec):
     with pytest.raises(ap.AutoparError, match=r"test_errors\.py:\d+"):
         ap.parallelize(lambda x: lax.with_sharding_constraint(x, spec), mesh).plan(X[:6])
@@ -110,8 +110,12 @@ def test_bad_constraint_names_its_line(mesh, spec):
 
 def test_argument_that_is_no_array(mesh):
     step = ap.parallelize(lambda x, options: x, mesh)
-    with pytest.raises(ap.AutoparError, match=r"options\['mode'\] is a str.*static_argnums"):
-        step(X, {"mode": "fast"})
+    with pytest.raises(ap.AutoparError, match=r"options\['modes'\] is a set.*nor hashable"):
+        step(X, {"modes": {"fast"}})
+    with pytest.raises(ap.AutoparError, match=r"options is a Foreign.*jnp\.asarray"):
+        step(X, type("Foreign", (), {"__array__": lambda self: X})())
+    with pytest.raises(ap.AutoparError, match=r"result\[1\] is a Box.*pytree"):
+        ap.parallelize(lambda x: (x, dataclasses.make_dataclass("Box", ["x"])(x)), mesh)(X)
     with pytest.raises(ap.AutoparError, match=r"options .*int32"):
         step(X, 2**40)
     with pytest.raises(ap.AutoparError, match=r"options is a Ref .* cannot move"):

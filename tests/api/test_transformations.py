@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.api.tiny import PARAMS, X, assert_same, loss, mlp, numpy_mlp, put
+from tests.api.tiny import PARAMS, X, assert_same, mlp, numpy_mlp, put
 from tests.support import make_mesh
 
 MEGATRON = ({"up": P(None, "model"), "down": P("model")}, P("data"))
@@ -81,29 +81,6 @@ def test_vmap_with_a_named_axis(mesh):
     step = ap.parallelize(lambda x: lax.psum(x, "i") + lax.axis_index("i"), mesh, P("model"))
     result = jax.vmap(step, axis_name="i")(X)
     assert_same(result, X.sum(0) + np.arange(8, dtype=np.float32)[:, None])
-
-
-@pytest.mark.parametrize(
-    "differentiate",
-    [
-        lambda f: jax.grad(f)(X),
-        lambda f: jax.grad(jax.jit(f))(X),
-        lambda f: jax.jvp(f, (X,), (X,)),
-        lambda f: jax.grad(lambda x: jax.vmap(f)(x).sum())(X[None]),
-    ],
-)
-def test_differentiation_from_outside_refuses(mesh, differentiate):
-    step = ap.parallelize(lambda x: loss(PARAMS, x), mesh, P("data"))
-    with pytest.raises(ap.AutoparError, match=r"Put jax\.grad inside"):
-        differentiate(step)
-
-
-def test_differentiation_by_a_closed_over_tracer_refuses(mesh):
-    def outer(params):
-        return ap.parallelize(lambda x: loss(params, x), mesh, P("data"))(X)
-
-    with pytest.raises(ap.AutoparError, match=r"Put jax\.grad inside"):
-        jax.grad(outer)(PARAMS)
 
 
 def test_differentiation_around_a_constant_call(mesh):

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.ops.attention import choice, primitives
 from autopar.ops.attention.call import call_of
+from tests.rules.random_rings import keys_stay_split_over
 
 pytestmark = [
     pytest.mark.compilers,
@@ -103,7 +104,9 @@ def test_blockwise_takes_what_the_others_do_not(hardware):
 )
 def test_a_causal_ring_compiles_to_the_kernel_that_its_plan_names(hardware, name, kernels):
     x, tokens = jax.ShapeDtypeStruct((1, 4096, 1, 128), BF16), P(None, "d")
-    step = ap.parallelize(with_gradients(dense), mesh_of(hardware, 4), tokens, memory_limit="min")
+    step = ap.parallelize(
+        with_gradients(dense), mesh_of(hardware, 4), tokens, rules=keys_stay_split_over(("d",))
+    )
     assert set(step.plan(x, x, x).kernels.values()) == {name}
     assert kernels_in(step.lower(x, x, x).compile()) == kernels
 

@@ -20,6 +20,7 @@ from autopar import ops
 from autopar.ops.attention import choice, cudnn, kernels, triton
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
+from tests.rules.random_rings import keys_stay_split_over
 from tests.support import make_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
@@ -161,10 +162,11 @@ def test_causal_sequences_get_cudnn_only_if_queries_and_keys_are_packed_alike(st
 
 
 def test_a_causal_ring_gets_cudnn(stand_in):
-    qkv, ids = operands(1, 256, 256), np.arange(256, dtype=np.int32)[None] // 3 % 3
+    qkv, ids = operands(1, 32, 32), np.arange(32, dtype=np.int32)[None] // 3 % 3
     specs = (*[P(None, "d")] * 3, P())
-    options = {"memory_limit": "min", "recompute": False}
-    run = ap.parallelize(gradients_of(by_ids), make_mesh(d=4), specs, **options)
+    run = ap.parallelize(
+        gradients_of(by_ids), make_mesh(d=4), specs, rules=keys_stay_split_over(("d",))
+    )
     assert all("in a ring" in kernel for kernel in run.plan(*qkv, ids).kernels.values())
     check(run, qkv, [ids], same_id(ids))
 

@@ -31,7 +31,7 @@ LEFT_TO_THE_FALLBACK = {
         scaled_matmul_wrapper
     """,
     "about the layout or memory of a whole array on its devices": """
-        global_array_to_host_local_array host_local_array_to_global_array inspect_sharding
+        global_array_to_host_local_array host_local_array_to_global_array
         relayout with_memory_space_constraint
     """,
     "products of packed or block-scaled operands, which have no rule yet": "dot_general_ext",

@@ -131,6 +131,7 @@ MAKERS = {
     ),
     "debug_print": lambda x: jax.debug.print("{}", x),
     "debug_callback": lambda x: jax.debug.callback(print, x),
+    "inspect_sharding": lambda x: jax.debug.inspect_array_sharding(x, callback=print),
     "io_callback": lambda x: io_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x),
     "pure_callback": lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x),
     "rng_uniform": lambda low, high: lax.rng_uniform(low, high, (8,)),

@@ -14,7 +14,9 @@ import pytest
 from jax import lax
 
 from tests.rules.random_libraries import libraries
+from tests.rules.random_outer_gradients import outer_gradients
 from tests.rules.random_programs import Program
+from tests.rules.random_rings import rings
 from tests.rules.random_steps import MOVES, ORDERS, SMOOTH, SUMS
 from tests.rules.random_variants import forced_variants
 from tests.rules.running import assert_same, assert_same_bits, random_bits
@@ -92,6 +94,8 @@ def in_another_form(rng):
 KINDS = [
     *[values_and_gradients, moved_bits, extremes, in_another_form] * 5,
     libraries,
+    rings,
+    outer_gradients,
     hundreds_of_ops,
 ]
 

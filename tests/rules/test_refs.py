@@ -102,3 +102,10 @@ def test_a_ref_neither_moves_nor_is_donated():
     with pytest.raises(ap.AutoparError, match=r"total is a Ref.* Do not donate"):
         ap.parallelize(add_to, MESH, donate_argnums=0)(ref_in(ROWS), X)
     assert_same(elsewhere[...], X)
+
+
+def test_a_gradient_from_outside_is_refused():
+    step, total = ap.parallelize(add_to, MESH), ref_in(ROWS)
+    with pytest.raises(ap.AutoparError, match="Ref cannot be differentiated from outside"):
+        jax.grad(lambda x: step(total, x).sum())(X)
+    assert_same(total[...], X)
