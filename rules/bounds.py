@@ -1,53 +1,193 @@
-"""How ops keep clear of the spare rows of a dimension that has been padded at its end."""
+"""Interval arithmetic for the ops with which programs work out indices.
+
+Each function takes the Bounds of the operands and gives those of the result, or None. Its caller
+allows for overflow.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.lax import GatherScatterMode
 
-from autopar.exchange.device import neutral
-from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op
-from autopar.rules.access import Access, window_of
+from autopar.spmd.geometry import Bounds
 
-_FAR = np.iinfo(np.int32).max
-
-
-def masked(x: Array, shape: Sequence[int], fill: Any) -> Array:
-    """With `fill` in all that lies beyond this shape."""
-    for dim, size in enumerate(shape):
-        if size < x.shape[dim]:
-            real = lax.broadcasted_iota(np.int32, x.shape, dim) < size
-            x = lax.select(real, x, lax.full(x.shape, fill, x.dtype))
-    return x
+Bounding = Callable[..., Sequence[Bounds | None]]  # as `OpTraits.bounds`
+_EXACT = 2.0**52  # float64 holds the integers up to twice this
 
 
-def neutral_to(how: Reduction) -> Callable[..., list[Array]]:
-    """For an op in which rows that are neutral to this reduction have no say."""
-    return lambda op, *operands: [
-        masked(x, value.shape, neutral(how, x.dtype))
-        for x, value in zip(operands, op.operands, strict=True)
-    ]
+def hull(*corners: np.ndarray) -> Bounds:
+    return Bounds(functools.reduce(np.minimum, corners), functools.reduce(np.maximum, corners))
 
 
-def within_table(op: Op, table: Array, indices: Array, *updates: Array) -> list[Array]:
-    """An index that was out of bounds is clamped to the real rows, or stays out of bounds."""
-    last = np.subtract(op.operands[0].shape, window_of(op))[list(Access.of(op).indexed_dims)]
-    if indices.dtype.itemsize >= 4:  # saturate, so that narrowing cannot wrap into range
-        indices = jnp.clip(
-            indices, -1 if jnp.issubdtype(indices.dtype, jnp.signedinteger) else 0, _FAR
-        )
-    indices, mode = indices.astype(np.int32), op.params["mode"]
-    # XLA clamps a gather that was promised to be in bounds, and drops such a scatter.
-    clamps = mode == GatherScatterMode.CLIP if updates else mode != GatherScatterMode.FILL_OR_DROP
-    for column, size in enumerate(last.tolist()):
-        is_beyond = indices > size
-        if len(last) > 1:
-            is_beyond &= lax.broadcasted_iota(np.int32, indices.shape, indices.ndim - 1) == column
-        indices = jnp.where(is_beyond, size if clamps else _FAR, indices)
-    return [table, indices, *updates]
+def overall(x: Bounds) -> Bounds:
+    """For all elements at once."""
+    return hull(x.low.min(), x.high.max())
+
+
+def position_in(size: int) -> Bounds:
+    return Bounds(np.zeros(()), np.array(size - 1.0))
+
+
+def _rounded(x: Bounds, op: Op) -> Bounds:
+    """With room for a float's rounding, and for XLA to divide by multiplying."""
+    dtype = op.results[0].dtype
+    slack = 4 * float(np.finfo(dtype).eps) if dtype.kind == "f" else 0
+    return Bounds(x.low - slack * np.abs(x.low), x.high + slack * np.abs(x.high))
+
+
+def _if_known(function: Callable[..., Bounds | None]) -> Bounding:
+    return lambda op, *operands: [function(*operands) if all(operands) else None]
+
+
+def _rising(function: Callable[..., np.ndarray]) -> Bounding:
+    """For a function that never falls as an operand rises."""
+    return _if_known(lambda *xs: Bounds(*(function(*side) for side in zip(*xs, strict=True))))
+
+
+def _arithmetic(function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Bounding:
+    """For a function whose extremes are at the corners."""
+
+    def bounds(op: Op, a: Bounds | None, b: Bounds | None) -> list[Bounds | None]:
+        if a is None or b is None or op.results[0].dtype == np.bool_:
+            return [None]
+        result = hull(*(function(x, y) for x in a for y in b))
+        is_exact = all((np.abs(side) < _EXACT).all() for side in (*a, *b, *result))
+        return [_rounded(result, op) if is_exact else None]
+
+    return bounds
+
+
+def _sum(function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> Bounding:
+    """XLA may regroup a sum of floats, so its error goes by the terms and not by the total."""
+
+    def bounds(op: Op, a: Bounds | None, b: Bounds | None) -> list[Bounds | None]:
+        (whole,), dtype = _arithmetic(function)(op, a, b), op.results[0].dtype
+        if not (whole and a and b) or dtype.kind != "f":
+            return [whole]
+        error = 4 * np.finfo(dtype).eps * sum(np.maximum(-x.low, x.high) for x in (a, b))
+        return [Bounds(whole.low - error, whole.high + error)]
+
+    return bounds
+
+
+def _quotient(op: Op, a: Bounds | None, b: Bounds | None) -> Sequence[Bounds | None]:
+    if b is None or ((b.low <= 0) & (b.high >= 0)).any():
+        return [None]
+    is_integer = op.results[0].dtype.kind in "iu"
+    return _arithmetic(lambda x, y: np.trunc(x / y) if is_integer else x / y)(op, a, b)
+
+
+def _remainder(op: Op, a: Bounds | None, b: Bounds | None) -> list[Bounds | None]:
+    """It has the sign of `a`."""
+    if a is None or b is None or op.results[0].dtype.kind not in "iu" or (b.low <= 0).any():
+        return [None]
+    most = np.where(b.high < _EXACT, b.high - 1, b.high)
+    return [Bounds(np.clip(a.low, -most, 0), np.clip(a.high, 0, most))]
+
+
+def _less(a: Bounds, b: Bounds) -> Bounds:
+    return Bounds((a.high < b.low) * 1.0, (a.low < b.high) * 1.0)
+
+
+def _not(a: Bounds) -> Bounds:
+    return Bounds(1 - a.high, 1 - a.low)
+
+
+def _differs(a: Bounds, b: Bounds) -> Bounds:
+    return Bounds(*map(np.maximum, _less(a, b), _less(b, a)))
+
+
+def _and(op: Op, a: Bounds, b: Bounds) -> list[Bounds | None]:
+    if op.results[0].dtype == np.bool_:
+        return [Bounds(*map(np.minimum, a, b))]
+    masks = [x.high for x in (a, b) if (x.low >= 0).all()]
+    return [Bounds(np.zeros(()), hull(*masks).low) if masks else None]
+
+
+def _on_bools(bounds: Bounding) -> Bounding:
+    return lambda op, *xs: bounds(op, *xs) if op.results[0].dtype == np.bool_ else [None]
+
+
+def _selected(op: Op, which: Bounds, *cases: Bounds | None) -> list[Bounds | None]:
+    """An index that is out of range picks the last case, or the first."""
+    first, last = which.low, which.high
+    stray = (first < 0) | (last >= len(cases))
+    low, high = np.array(np.inf), np.array(-np.inf)
+    for number, case in enumerate(cases):
+        if (may := stray | ((first <= number) & (number <= last))).any():
+            if case is None:
+                return [None]
+            low = np.minimum(low, np.where(may, case.low, np.inf))
+            high = np.maximum(high, np.where(may, case.high, -np.inf))
+    return [Bounds(low, high)]
+
+
+def _converted(op: Op, x: Bounds | None) -> list[Bounds | None]:
+    kind = op.results[0].dtype.kind
+    if x is None or kind == "b":
+        return [None]
+    return [Bounds(*map(np.trunc, x)) if kind in "iu" else _rounded(x, op)]
+
+
+def running_sum(op: Op, x: Bounds | None) -> list[Bounds | None]:
+    (y,) = op.results
+    if x is None or y.dtype.kind not in "iu" or op.params["reverse"] or y.ndim != 1:
+        return [None]
+    is_exact = max(np.abs(side).max() for side in x) * y.size < _EXACT
+    return [Bounds(*(np.broadcast_to(side, y.shape).cumsum() for side in x)) if is_exact else None]
+
+
+def summed(op: Op, x: Bounds | None) -> list[Bounds | None]:
+    """Of a sum of floats over some dimensions, in any order."""
+    (terms,), dims = op.operands, tuple(op.params["axes"])
+    if x is None or terms.dtype.kind != "f" or x.low.shape != terms.shape:
+        return [None]
+    steps = terms.size // op.results[0].size
+    error = 2 * steps * np.finfo(terms.dtype).eps * np.maximum(-x.low, x.high).sum(dims)
+    return [Bounds(x.low.sum(dims) - error, x.high.sum(dims) + error)]
+
+
+def position_along(dim: Callable[[Op], int]) -> Bounding:
+    """For an op whose last result is a position along this dimension of its operand."""
+
+    def bounds(op: Op, *_: Bounds | None) -> list[Bounds | None]:
+        return [*[None] * (len(op.results) - 1), position_in(op.operands[0].shape[dim(op)])]
+
+    return bounds
+
+
+def reordered(op: Op, *operands: Bounds | None) -> list[Bounds | None]:
+    """For an op whose every result holds the elements of one operand."""
+    return [x and overall(x) for x in operands]
+
+
+ELEMENTWISE: dict[str, Bounding] = {
+    "add": _sum(np.add),
+    "sub": _sum(np.subtract),
+    "mul": _arithmetic(np.multiply),
+    "div": _quotient,
+    "rem": _remainder,
+    "neg": _if_known(lambda x: Bounds(-x.high, -x.low)),
+    "abs": _if_known(lambda x: Bounds(np.abs(np.clip(0, *x)), np.maximum(-x.low, x.high))),
+    "max": _rising(np.maximum),
+    "min": _rising(np.minimum),
+    "clamp": _rising(lambda least, x, most: np.minimum(np.maximum(x, least), most)),
+    "sign": _rising(np.sign),
+    "floor": _rising(np.floor),
+    "ceil": _rising(np.ceil),
+    "round": _if_known(lambda x: Bounds(np.ceil(x.low - 0.5), np.floor(x.high + 0.5))),
+    "lt": _if_known(_less),
+    "gt": _if_known(lambda a, b: _less(b, a)),
+    "ge": _if_known(lambda a, b: _not(_less(a, b))),
+    "le": _if_known(lambda a, b: _not(_less(b, a))),
+    "ne": _if_known(_differs),
+    "eq": _if_known(lambda a, b: _not(_differs(a, b))),
+    "and": _and,
+    "or": _on_bools(_rising(np.maximum)),
+    "not": _on_bools(_if_known(_not)),
+    "select_n": _selected,
+    "convert_element_type": _converted,
+}

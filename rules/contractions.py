@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from jax import lax
 
 from autopar.program.ir import Op, Value
+from autopar.rules.bands import BANDED, with_band
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Padding, builtin
@@ -35,7 +36,7 @@ def _dot(op: Op) -> Signature:
     lhs, rhs = _name_dims(op, numbers)
     batch = [f"b{position}" for position in range(len(numbers[1][0]))]
     depth = math.prod(op.operands[0].shape[dim] for dim in numbers[0][0])
-    return signature(
+    return with_band(
         op,
         [lhs, rhs],
         [[*batch, *_named("m", lhs), *_named("n", rhs)]],
@@ -92,7 +93,10 @@ _BY_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
 
 RULES = {
     "dot_general": builtin(
-        example("2 4 6, 2 6 8 -> 2 4 8", dimension_numbers=_BATCHED), _dot, padding=Padding()
+        example("2 4 6, 2 6 8 -> 2 4 8", dimension_numbers=_BATCHED),
+        _dot,
+        padding=Padding(),
+        **BANDED,
     ),
     "ragged_dot_general": builtin(
         example("4 6, 2 6 8, 2 -> 4 8", ragged_dot_dimension_numbers=_BY_ROWS), _ragged_dot

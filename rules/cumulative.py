@@ -16,6 +16,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.ops import cumulative
 from autopar.ops.primitive import as_axis
 from autopar.program.ir import Op, Value
+from autopar.rules.bounds import running_sum
 from autopar.rules.ordering import along, derivative_call, pick_rule
 from autopar.rules.rewrites.fusion import reversed_dims
 from autopar.spmd.examples import example
@@ -109,6 +110,7 @@ def _scan_rule(
         exchange=_scan_exchange,
         call=call,
         rewrite=_scan_backwards,
+        bounds=running_sum if linear else None,
         padding=Padding(masks="sum" if linear else None),
     )
 

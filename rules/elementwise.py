@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from autopar.program.ir import Op, Value
+from autopar.rules.bounds import ELEMENTWISE
 from autopar.rules.rewrites.fusion import join_disjoint
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -104,7 +105,7 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "rem": lambda a, b: np.fmod(a, b) if np.all(b) else None,
 }
 
-RULES = {
+_RULES = {
     **{
         name: rule
         for count, names in _NONLINEAR.items()
@@ -113,9 +114,9 @@ RULES = {
     **dict.fromkeys(_COPIES.split(), elementwise(1, _all, moves_data=True)),
     "complex": elementwise(2, _all, moves_data=True),
     "conj": elementwise(1, _all),
-    "add": elementwise(2, _all, operator.add),
-    "add_any": elementwise(2, _all, rewrite=join_disjoint),
-    "sub": elementwise(2, _all, operator.sub),
+    "add": elementwise(2, _all, operator.add, addends=(0, 1)),
+    "add_any": elementwise(2, _all, rewrite=join_disjoint, addends=(0, 1)),
+    "sub": elementwise(2, _all, operator.sub, addends=(0,)),
     "neg": elementwise(1, _all, operator.neg),
     **{name: elementwise(2, on_integers=function) for name, function in _INDEX_ARITHMETIC.items()},
     "mul": elementwise(2, lambda op: [[0], [1]], operator.mul),
@@ -123,4 +124,8 @@ RULES = {
     "div": elementwise(2, _numerator),
     "select_n": elementwise(3, lambda op: [range(1, len(op.operands))], _selected, moves_data=True),
     "convert_element_type": elementwise(1, _all, evaluate=_converted, moves_data=True),
+}
+RULES = {
+    name: Rule("", traits=rule.traits._replace(bounds=ELEMENTWISE.get(name)))
+    for name, rule in _RULES.items()
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,14 +11,20 @@ from jax import Array, lax
 from jax.lax import GatherScatterMode
 
 from autopar.exchange import device
+from autopar.exchange.bits import from_bits, to_bits
+from autopar.exchange.transfer import Transfer
 from autopar.layouts.mesh import Axes
-from autopar.program.ir import Op
+from autopar.program.ir import Op, Value
 from autopar.rules.access import Access, slices_of, window_of
-from autopar.rules.bounds import within_table
+from autopar.rules.bounds import overall
+from autopar.rules.halos import NEARBY, is_fine_float
+from autopar.rules.nearby import allows_nearby, find_nearby, nearby_halos, nearby_spans, with_nearby
 from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
+from autopar.rules.spare import within_table
 from autopar.spmd.examples import example
+from autopar.spmd.geometry import Bounds
 from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
-from autopar.spmd.signature import PICK, Label, Signature, Split, can_be_summed, signature
+from autopar.spmd.signature import PICK, Label, Signature, Split, can_be_summed
 from autopar.spmd.site import Site
 
 _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
@@ -65,7 +71,13 @@ def _local_access(site: Site, indices: Array, *, clip: bool) -> tuple[Access, Ar
         indices = jnp.clip(indices, lowest, np.iinfo(np.int32).max)
     indices = jnp.clip(indices.astype(jnp.int32), 0, last) if clip else indices.astype(jnp.int32)
     valid = ((indices >= 0) & (indices <= last)).all(-1)
-    offsets = [site.operand_offset(dim) if site.axes(f"t{dim}") else 0 for dim in dims]
+    origins = {dim: span.origin for dim, span in nearby_spans(site).items()}
+    offsets = [
+        site.operand_offset(dim) + origins.get(dim, 0)
+        if site.axes(f"t{dim}") or dim in origins
+        else 0
+        for dim in dims
+    ]
     indices -= jnp.stack([jnp.int32(offset) for offset in offsets])
     indices = jnp.where(valid[..., None], indices, -max(window))
     for dim in dims:
@@ -112,14 +124,16 @@ def _gather(op: Op) -> Signature:
     if not can_be_summed(op.operands[0]):
         table = [None if name in indexed else name for name in table]
     linear = [] if _fills(op) else [[0]]
-    return signature(op, [table, indices], [slices], dict.fromkeys(indexed, PICK), linear=linear)
+    return with_nearby(op, (table, indices, slices), dict.fromkeys(indexed, PICK), linear)
 
 
 def _gather_local(site: Site, table: Array, indices: Array) -> list[Array]:
-    op = site.op
+    op, axes, halos = site.op, _table_axes(site), nearby_halos(site)
+    if halos.block != table.shape:  # as bits, since XLA may select narrow floats as wider ones
+        table = from_bits(halos.fetch(to_bits(table)), table.dtype)
     sizes = tuple(map(min, op.params["slice_sizes"], table.shape))
     clip = op.params["mode"] != GatherScatterMode.FILL_OR_DROP
-    if not (axes := _table_axes(site)):
+    if not (axes or nearby_spans(site)):
         if clip and 0 < indices.size == indices.shape[-1]:  # to XLA a dynamic slice: see there
             _, indices, _ = _local_access(site, indices, clip=True)
         return site.bind(table, indices, slice_sizes=sizes)
@@ -133,7 +147,7 @@ def _gather_local(site: Site, table: Array, indices: Array) -> list[Array]:
     rows = device.keep_where(_over_slices(mine, access, rows), rows)
     if not _fills(op):
         return [rows]
-    filled = _over_slices(~valid & device.is_first(axes), Access.of(op), rows)
+    filled = _over_slices(~valid & (device.is_first(axes) if axes else True), Access.of(op), rows)
     return [lax.select(filled, lax.full_like(rows, op.params["fill_value"]), rows)]
 
 
@@ -147,17 +161,55 @@ def _scatter(op: Op, combine: Split | None) -> Signature:
     if not splits:
         indices, updates = ([None if n in shared else n for n in d] for d in (indices, updates))
     linear = [[0, 2]] if additive else []
-    return signature(op, [table, indices, updates], [table], splits, linear=linear)
+    return with_nearby(op, (table, indices, updates), splits, linear)
 
 
 def _scatter_local(site: Site, table: Array, indices: Array, updates: Array) -> list[Array]:
-    if not _table_axes(site):
+    if not (_table_axes(site) or nearby_spans(site)):
         return site.bind(table, indices, updates)
-    clip = site.op.params["mode"] == GatherScatterMode.CLIP
+    clip, halos = site.op.params["mode"] == GatherScatterMode.CLIP, nearby_halos(site)
     access, indices, _ = _local_access(site, indices, clip=clip)
-    return site.bind(
-        table, indices, updates, **_reaching(site.op, access, GatherScatterMode.FILL_OR_DROP)
-    )
+    reaching = _reaching(site.op, access, GatherScatterMode.FILL_OR_DROP)
+    if halos.block == table.shape:
+        return site.bind(table, indices, updates, **reaching)
+    (added,) = site.bind(jnp.zeros(halos.block, table.dtype), indices, updates, **reaching)
+    return [table + halos.send_back(added)]
+
+
+def _gathered_bounds(op: Op, table: Bounds | None, indices: Bounds | None) -> list[Bounds | None]:
+    """Those of the table's elements, unless an index may be out of range and give a fill value."""
+    if table is None or indices is None:
+        return [None]
+    last = np.subtract(op.operands[0].shape, window_of(op))[list(Access.of(op).indexed_dims)]
+    inside = (indices.low >= 0).all() and (indices.high <= last).all()
+    return [overall(table) if inside or op.params["mode"] == GatherScatterMode.CLIP else None]
+
+
+def _counted_bounds(op: Op, *operands: Bounds | None) -> list[Bounds | None]:
+    """Of integers that are added into a vector at known places, as `jnp.repeat` does."""
+    (table, indices, updates), (y,) = operands, op.results
+    is_plain = y.ndim == 1 and Access.of(op) == ((), (0,), (0,), (), ()) and y.dtype.kind in "iu"
+    if not (is_plain and table and indices and updates) or (indices.low != indices.high).any():
+        return [None]
+    at = np.broadcast_to(indices.low, op.operands[1].shape).ravel().astype(np.int64)
+    if y.itemsize > 4 or len(at) > 2**20 or at.min() < 0 or at.max() >= y.size:
+        return [None]  # the sums might not be exact, or the op's mode would matter
+    terms = (np.broadcast_to(end, op.operands[2].shape).ravel() for end in updates)
+    return [
+        Bounds(*(end + np.bincount(at, x, y.size) for end, x in zip(table, terms, strict=True)))
+    ]
+
+
+def _near_home(has_halos: Callable[[Value], bool]) -> dict[str, Any]:
+    """The traits for indices that stay near home. `has_halos` says if a table's rows can travel."""
+
+    def localize(op: Op, bounds_of: Callable[[Value], Bounds | None], devices: int) -> Any:
+        return find_nearby(op, bounds_of, devices, halos=has_halos(op.operands[0]))
+
+    def exchange(site: Site) -> list[Transfer]:
+        return nearby_halos(site).transfers() if NEARBY in site.op.params else []
+
+    return {"localize": localize, "allows": allows_nearby, "exchange": exchange}
 
 
 def _padded_params(op: Op) -> dict[str, Any]:
@@ -168,7 +220,10 @@ _ROWS = Access((2,), (1,), (1,), (0,), (0,))  # of a batch of tables
 _PADDING = Padding(_padded_params, lambda op, factor: not str(factor).startswith("t"))
 
 
-def _scatter_rule(combine: Split | None = None, rewrite: Rewrite = batch_aranges) -> Rule:
+def _scatter_rule(
+    combine: Split | None = None, rewrite: Rewrite = batch_aranges, **traits: Any
+) -> Rule:
+    addends = combine.addends if combine else ()
     return builtin(
         example(
             "2 8 4, 2 6 1, 2 6 4 -> 2 8 4", dimension_numbers=lax.ScatterDimensionNumbers(*_ROWS)
@@ -178,6 +233,9 @@ def _scatter_rule(combine: Split | None = None, rewrite: Rewrite = batch_aranges
         rewrite=rewrite,
         padding=_PADDING,
         avoids_spare=within_table,
+        addends=addends,
+        **_near_home(lambda table: bool(addends) and is_fine_float(table)),
+        **traits,
     )
 
 
@@ -198,10 +256,12 @@ RULES = {
         moves_data=True,
         padding=_PADDING,
         avoids_spare=within_table,
+        bounds=_gathered_bounds,
+        **_near_home(lambda table: True),
     ),
     "scatter": _scatter_rule(rewrite=static_set),
     "scatter-mul": _scatter_rule(),
-    "scatter-add": _scatter_rule(_ADDING, static_add),
+    "scatter-add": _scatter_rule(_ADDING, static_add, bounds=_counted_bounds),
     "scatter-sub": _scatter_rule(_ADDING),
     "scatter-max": _scatter_rule(Split("max")),
     "scatter-min": _scatter_rule(Split("min")),

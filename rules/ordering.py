@@ -15,6 +15,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.program.ir import Op
+from autopar.rules.bounds import position_along, reordered
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, PICK, Label, Signature, signature
@@ -94,6 +95,7 @@ def _top_rule(call: Callable[..., Any]) -> Rule:
         local=_top_local,
         pieces=Padding(),
         exchange=_top_exchange,
+        bounds=position_along(lambda op: op.params["axis"]),
         call=call,
     )
 
@@ -143,6 +145,7 @@ RULES = {
     "sort": builtin(
         example("4 8, 4 8 -> 4 8, 4 8", dimension=1),
         whole_along("dimension"),
+        bounds=reordered,
         call=lambda *operands, **attributes: lax.sort(operands, **attributes),
     ),
     "approx_top_k": builtin(

@@ -17,8 +17,9 @@ from autopar.layouts.mesh import Axes
 from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
 from autopar.program.ir import Op
-from autopar.rules.bounds import neutral_to
+from autopar.rules.bounds import position_along, summed
 from autopar.rules.ordering import derivative_call
+from autopar.rules.spare import neutral_to
 from autopar.spmd.examples import Example, example
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
@@ -105,6 +106,7 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
         lambda op: _reduction(op, op.params["axes"], EXCHANGE),
         local=local,
         exchange=exchange,
+        bounds=position_along(lambda op: op.params["axes"][0]),
         padding=Padding(),
         avoids_spare=neutral_to(how),  # of equals, the first wins
     )
@@ -161,6 +163,8 @@ RULES = {
     "reduce_sum": builtin(
         _OVER_ROWS,
         lambda op: _reduction(op, op.params["axes"], SUM),
+        bounds=summed,
+        sums=lambda op: op.params["axes"],
         padding=Padding(),
     ),
     "reduce_max": _extreme("max"),

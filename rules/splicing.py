@@ -29,7 +29,7 @@ from autopar.rules.boxes import (
     split_boxes,
 )
 from autopar.rules.rewrites import strides
-from autopar.rules.rewrites.fusion import cancel_reversals, fuse
+from autopar.rules.rewrites.fusion import cancel_reversals, fuse, skip_whole_part
 from autopar.spmd.examples import Example, example
 from autopar.spmd.geometry import Boxes
 from autopar.spmd.rewriter import SPLICE
@@ -227,7 +227,7 @@ RULES = {
         evaluate=lambda *parts, dimension: np.concatenate(parts, dimension),
         call=lambda *parts, dimension: lax.concatenate(parts, dimension),
     ),
-    "split": _rule(example("4 8 -> 4 2, 4 6", sizes=(2, 6), axis=1), split_boxes),
+    "split": _rule(example("4 8 -> 4 2, 4 6", sizes=(2, 6), axis=1), split_boxes, skip_whole_part),
     "rev": _rule(
         example("4 8 -> 4 8", dimensions=(1,)),
         rev_boxes,

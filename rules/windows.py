@@ -6,19 +6,17 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from autopar.exchange.delivery import deliver
 from autopar.exchange.device import neutral
-from autopar.exchange.routing import Route, Span, Tiling, plan_route, tiling
+from autopar.exchange.routing import Span
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Reduction
 from autopar.program.ir import Op
-from autopar.rules.boxes import all_of
+from autopar.rules.halos import OWN, PADS, RESULT, Halos, pads_of
 from autopar.spmd.examples import Example, example
-from autopar.spmd.geometry import Window
+from autopar.spmd.geometry import Sliding, Window
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
@@ -34,6 +32,13 @@ class Slide(NamedTuple):
     base_dilation: int
     low: int
     splits_window: bool = False  # devices share out the window, not the outputs
+    # If each block of the image adds into the rows that it reaches: the result's dimension, and
+    # the block's size. The windows are then one row apart.
+    spreads: tuple[int, int] | None = None
+
+    @property
+    def extent(self) -> int:
+        return (self.window - 1) * self.window_dilation + 1
 
     @property
     def advance(self) -> int:
@@ -44,51 +49,82 @@ class Slide(NamedTuple):
 
     def halo(self) -> tuple[Span, tuple[int, int]]:
         """The elements that a device reads, and the padding that is left to apply to them."""
-        reach = (self.outputs - 1) * self.stride + (self.window - 1) * self.window_dilation + 1
+        if self.spreads:
+            return Span((), self.spreads[1], self.spreads[1]), (self.extent - 1, self.extent - 1)
+        reach = (self.outputs - 1) * self.stride + self.extent
         first = -(self.low // self.base_dilation)
         low = first * self.base_dilation + self.low
         count = max((reach - 1 - low) // self.base_dilation + 1, 1)
         high = reach - low - (count - 1) * self.base_dilation - 1
         return Span((), count, self.advance // self.base_dilation, first), (low, high)
 
+    def overhang(self, rows: int) -> Span:
+        """The outputs to which a block of so many rows adds."""
+        step = self.base_dilation
+        return Span((), (rows - 1) * step + self.extent, rows * step, self.low - self.extent + 1)
+
 
 Slides = Callable[[Site], Mapping[int, Slide]]  # for the split dimensions of the image
 
 
-def _halo_route(site: Site, slides: Mapping[int, Slide], operand: int) -> tuple[Route, Tiling]:
-    shape = site.op.operands[operand].shape
-    source = tiling(shape, site.placement.operands[operand], site.mesh)
-    spans = list(source.spans)
-    for dim, slide in slides.items():
-        spans[dim] = slide.halo()[0]._replace(axes=spans[dim].axes)
-    target = Tiling(tuple(spans))
-    return plan_route((all_of(shape),), (source,), (target,), site.mesh), target
+def _halos(site: Site, slides: Mapping[int, Slide], array: int) -> Halos:
+    return Halos(site, array, {dim: slide.halo()[0] for dim, slide in slides.items()})
 
 
-def _with_halos(
-    site: Site, slides: Mapping[int, Slide], x: Array, fill: Any, operand: int = 0
-) -> Array:
-    if not slides:
-        return x
-    route, target = _halo_route(site, slides, operand)
-    return deliver(route, [x], [jnp.full(target.block, fill, x.dtype)])[0]
+def _overhangs(site: Site, slides: Mapping[int, Slide], array: int = RESULT) -> Halos:
+    spans = {s.spreads[0]: s.overhang(s.spreads[1]) for s in slides.values() if s.spreads}
+    return Halos(site, array, spans)
 
 
-def _exchanging(slides: Slides, operand: int = 0, times: int = 1) -> dict[str, Any]:
+def _exchanging(
+    slides: Slides, images: Sequence[int] = (0,), written: Callable[..., Halos] = _overhangs
+) -> dict[str, Any]:
     def exchange(site: Site) -> list[Transfer]:
         if not (split := slides(site)):
             return []
-        route, _ = _halo_route(site, split, operand)
-        return route.transfers(site.op.operands[operand].itemsize) * times
+        halos = [*(_halos(site, split, image) for image in images), written(site, split, RESULT)]
+        return [sent for each in halos for sent in each.transfers()]
 
     def allows(site: Site) -> bool:
-        return all(slide.advance % slide.base_dilation == 0 for slide in slides(site).values())
+        return all(s.spreads or s.advance % s.base_dilation == 0 for s in slides(site).values())
 
     return {"exchange": exchange, "allows": allows}
 
 
+def _spreads(site: Site, dim: int, result_dim: int) -> tuple[int, int] | None:
+    is_cut = any(pad.dim == result_dim for pad in pads_of(site.op.params, RESULT))
+    is_split = site.placement.results[0].dims[result_dim]
+    return (result_dim, site.operand_shape()[dim]) if is_cut and is_split else None
+
+
+def _sliding(window: Window, op: Op) -> Sliding:
+    """A result's rows can be summed from several devices' blocks if the op is linear."""
+    read = {pad.dim for pad in pads_of(op.params, 0)}
+    ways = list(zip(*window[:3], window.padding, strict=True))
+    summed = [new for old, new, stride, _ in ways if stride == 1 and old not in read]
+    padded = [old for old, _, _, widths in ways if max(widths) > 0]
+    return Sliding((0,), window.operand_dims, summed if window.pads_for == "sum" else (), padded)
+
+
+def _with_sides(op: Op, operands: Sequence[Sequence[Label]]) -> list[Sequence[Label]]:
+    """The dimensions of the op's own operands, and then of those that its pads' margins copy."""
+    sides = {
+        run.source: [None if dim == pad.dim else x for dim, x in enumerate(operands[pad.array])]
+        for pad in op.params.get(PADS, ())
+        for run in pad.runs
+    }
+    extra = range(len(operands), len(op.operands))
+    return [*operands, *(sides[at][: op.operands[at].ndim] for at in extra)]
+
+
+def _first_with_sides(op: Op) -> list[int]:
+    """The operands that together make the first."""
+    sources = {run.source for pad in pads_of(op.params, 0) for run in pad.runs}
+    return [0, *sorted(sources - {OWN})]
+
+
 def _conv(op: Op) -> Signature:
-    (x, w), (y,) = op.operands, op.results
+    (x, w, *_), (y,) = op.operands, op.results
     x_dims, w_dims, y_dims = op.params["dimension_numbers"]
     groups, batch_groups = op.params["feature_group_count"], op.params["batch_group_count"]
     lhs: dict[int, Label] = {
@@ -108,11 +144,11 @@ def _conv(op: Op) -> Signature:
     window = w.size / max(w.shape[w_dims[0]], 1) / math.prod(op.params["lhs_dilation"])
     return signature(
         op,
-        [map(lhs.get, range(x.ndim)), map(rhs.get, range(w.ndim))],
+        _with_sides(op, [[*map(lhs.get, range(x.ndim))], [*map(rhs.get, range(w.ndim))]]),
         [map(out.get, range(y.ndim))],
         splits,
         sizes={"g": count, "o": w.shape[w_dims[0]] // count},
-        linear=[[0], [1]],
+        linear=[_first_with_sides(op), [1]],
         flops=2.0 * y.size * window,
     )
 
@@ -134,22 +170,24 @@ def _conv_window(op: Op) -> Window:
 def _conv_slides(site: Site) -> dict[int, Slide]:
     params = site.op.params
     x_dims, w_dims, y_dims = params["dimension_numbers"]
+    uncut = {pad.dim: pad.size for pad in pads_of(params, RESULT)}
     return {
         x_dims[2 + i]: Slide(
-            site.result_shape()[y_dims[2 + i]],
+            uncut.get(y_dims[2 + i], site.result_shape()[y_dims[2 + i]]),
             site.operand_shape(1)[w_dims[2 + i]],
             stride,
             params["rhs_dilation"][i],
             params["lhs_dilation"][i],
             params["padding"][i][0],
             splits_window=bool(site.placement.operands[1].dims[w_dims[2 + i]]),
+            spreads=_spreads(site, x_dims[2 + i], y_dims[2 + i]),
         )
         for i, stride in enumerate(params["window_strides"])
         if site.axes(f"s{i}")
     }
 
 
-def _conv_local(site: Site, x: Array, w: Array) -> list[Array]:
+def _conv_local(site: Site, *operands: Array) -> Array:
     params, slides = site.op.params, _conv_slides(site)
     spatial = zip(params["dimension_numbers"][0][2:], params["padding"], strict=True)
     counts = {
@@ -157,12 +195,15 @@ def _conv_local(site: Site, x: Array, w: Array) -> list[Array]:
         for name in ("feature_group_count", "batch_group_count")
     }
     padding = tuple(slides[dim].halo()[1] if dim in slides else pad for dim, pad in spatial)
-    return site.bind(_with_halos(site, slides, x, 0), w, padding=padding, **counts)
+    x = _halos(site, slides, 0).fetch(operands[0], 0, operands)
+    return _overhangs(site, slides).send_back(*site.bind(x, operands[1], padding=padding, **counts))
 
 
 def _is_aligned(op: Op, dim: int) -> bool:
     """Whether equal blocks of the outputs read only the matching blocks of the input."""
     params, ones = op.params, (1,) * (dim + 1)
+    if any(pad.dim == dim for pad in params.get(PADS, ())):
+        return False
     sizes = [value.shape[dim] for value in (*op.operands, *op.results) if value.ndim]
     stride = params["window_strides"][dim]
     reach = (params["window_dimensions"][dim] - 1) * params.get("window_dilation", ones)[dim] + 1
@@ -171,21 +212,24 @@ def _is_aligned(op: Op, dim: int) -> bool:
 
 
 def _pool(op: Op, *, halos: bool, linear: bool = False) -> Signature:
+    sides = {run.source for pad in op.params.get(PADS, ()) for run in pad.runs} - {OWN}
+    own = op.operands[: len(op.operands) - len(sides)]
     rank = op.results[0].ndim
     unaligned = [dim for dim in range(rank) if not _is_aligned(op, dim)]
     dims = [None if dim in unaligned and not halos else dim for dim in range(rank)]
     return signature(
         op,
-        [dims[: value.ndim] for value in op.operands],
+        _with_sides(op, [dims[: value.ndim] for value in own]),
         [dims] * len(op.results),
         dict.fromkeys(unaligned, EXCHANGE),
-        linear=[[0]] if linear else [],
+        linear=[_first_with_sides(op)] if linear else [],
     )
 
 
 def _pool_slides(site: Site) -> dict[int, Slide]:
     op, params = site.op, site.op.params
-    windows = site.operand_shape(0) if op.name == "select_and_scatter_add" else site.result_shape()
+    is_gradient = op.name == "select_and_scatter_add"
+    windows = site.operand_shape(0) if is_gradient else site.result_shape()
     ones = (1,) * len(windows)
     return {
         dim: Slide(
@@ -195,6 +239,7 @@ def _pool_slides(site: Site) -> dict[int, Slide]:
             params.get("window_dilation", ones)[dim],
             params.get("base_dilation", ones)[dim],
             params["padding"][dim][0],
+            spreads=None if is_gradient else _spreads(site, dim, dim),
         )
         for dim, count in enumerate(windows)
         if site.axes(dim) and not _is_aligned(op, dim)
@@ -214,9 +259,12 @@ def _overlapping(shapes: str) -> Example:
 
 
 def _pooling(how: Reduction) -> Rule:
-    def local(site: Site, x: Array) -> list[Array]:
+    def local(site: Site, *operands: Array) -> Array:
         slides = _pool_slides(site)
-        x = _with_halos(site, slides, x, neutral(how, x.dtype))
+        x = _halos(site, slides, 0).fetch(operands[0], neutral(how, operands[0].dtype), operands)
+        return _overhangs(site, slides).send_back(*pooled(site, slides, x))
+
+    def pooled(site: Site, slides: Mapping[int, Slide], x: Array) -> list[Array]:
         # XLA aborts on a window of one element with negative padding, so crop beforehand.
         crops, padding = [], []
         for pad, step in zip(
@@ -240,37 +288,48 @@ def _pooling(how: Reduction) -> Rule:
         lambda op: _pool(op, halos=True, linear=how == "sum"),
         local=local,
         window=window,
+        sliding=lambda op: _sliding(window(op), op),
         pieces=Padding(),
         **_exchanging(_pool_slides),
     )
 
 
-def _pooled_with_halos(site: Site, slides: Mapping[int, Slide], x: Array) -> Array:
+def _pooled_with_halos(site: Site, slides: Mapping[int, Slide], operands: Sequence[Array]) -> Array:
     """The operand of a max or min pooling, for its derivatives."""
     how: Reduction = "max" if site.op.params["select_prim"] is lax.ge_p else "min"
-    return _with_halos(site, slides, x, neutral(how, x.dtype), operand=1)
+    return _halos(site, slides, 1).fetch(operands[1], neutral(how, operands[1].dtype), operands)
 
 
-def _pool_tangent_local(site: Site, tangent: Array, x: Array) -> list[Array]:
+def _pool_tangent_local(site: Site, *operands: Array) -> list[Array]:
     slides = _pool_slides(site)
-    tangent, x = _with_halos(site, slides, tangent, 0), _pooled_with_halos(site, slides, x)
+    tangent = _halos(site, slides, 0).fetch(operands[0], 0, operands)
+    x = _pooled_with_halos(site, slides, operands)
     return site.bind(tangent, x, padding=_padding_left(site, slides))
 
 
-def _pool_gradient_local(site: Site, g: Array, x: Array) -> Any:
-    """What lands in a halo goes back to its owner, by the transpose of the exchange."""
+def _pool_gradient_local(site: Site, *operands: Array) -> Array:
+    """What lands in a halo goes back to its owner."""
     slides = _pool_slides(site)
-    wide, send_back = jax.vjp(lambda x: _pooled_with_halos(site, slides, x), x)
-    return send_back(*site.bind(g, wide, padding=_padding_left(site, slides)))
+    x = _pooled_with_halos(site, slides, operands)
+    (wide,) = site.bind(operands[0], x, padding=_padding_left(site, slides))
+    return _halos(site, slides, RESULT).send_back(wide)
 
 
-def _pool_derivative(local: Callable[..., Any]) -> Rule:
+def _pool_derivative(local: Callable[..., Any], *, is_gradient: bool) -> Rule:
+    images = (1,) if is_gradient else (0, 1)
+
+    def sliding(op: Op) -> Sliding:
+        dims = range(op.results[0].ndim)
+        padded = [dim for dim in dims if max(op.params["padding"][dim]) > 0]
+        return Sliding(images, dims, dims if is_gradient else (), padded)
+
     return builtin(
         _overlapping("4 8, 4 8 -> 4 8"),
         lambda op: _pool(op, halos=True, linear=True),
         local=local,
+        sliding=sliding,
         pieces=Padding(),
-        **_exchanging(_pool_slides, operand=1, times=2),
+        **_exchanging(_pool_slides, images, _halos if is_gradient else _overhangs),
     )
 
 
@@ -291,14 +350,15 @@ RULES = {
         _conv,
         local=_conv_local,
         window=_conv_window,
+        sliding=lambda op: _sliding(_conv_window(op), op),
         pieces=Padding(allows=lambda op, factor: factor != "g"),
         **_exchanging(_conv_slides),
     ),
     "reduce_window_sum": _pooling("sum"),
     "reduce_window_max": _pooling("max"),
     "reduce_window_min": _pooling("min"),
-    "select_and_gather_add": _pool_derivative(_pool_tangent_local),
-    "select_and_scatter_add": _pool_derivative(_pool_gradient_local),
+    "select_and_gather_add": _pool_derivative(_pool_tangent_local, is_gradient=False),
+    "select_and_scatter_add": _pool_derivative(_pool_gradient_local, is_gradient=True),
     "reduce_window": _without_halos("4 8, () -> 4 8"),
     "select_and_scatter": _without_halos("4 8, 4 8, () -> 4 8"),
 }

@@ -100,6 +100,7 @@ def _of_instruction(instruction: Instruction, schedule: Schedule, machine: Machi
         compute = compute_seconds(node, schedule.placements[node.index], machine)
         origin = node.op.origin
         own = 0.0 if origin.recomputed else node.signature.flops * origin.real_share
+        own *= schedule.mesh.ways(schedule.mesh.ordered(origin.manual))
     else:
         runs = expected_runs(instruction.op, instruction.traits)
         return _sum([_of_block(region, runs, schedule, machine) for region in instruction.regions])

@@ -21,8 +21,8 @@ from autopar.exchange.device import neutral
 from autopar.layouts.specs import Pin
 from autopar.passes.recoding import Recoding, dimension_at, numbered, places_of
 from autopar.program.ir import Op, Origin, Program, Value
-from autopar.rules.bounds import masked
 from autopar.rules.boxes import Splice, with_entry
+from autopar.rules.spare import masked
 from autopar.spmd.graph import Graph, Node, pin_of
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.signature import can_be_summed
@@ -97,7 +97,7 @@ class Growing(Recoding[Fraction]):
         is_masked = own.split.exchange and traits.padding and traits.padding.masks
         return bool(
             self.ignores_position(node, factor)
-            or traits.avoids_spare
+            or (traits.avoids_spare and not (own.split.exchange and own.split.disjoint))
             or is_masked
             or self._by_position(node, factor)
         )

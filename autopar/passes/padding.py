@@ -30,6 +30,12 @@ def fold_into_padding(block: Program, rewriter: Rewriter) -> None:
             block.ops[index] = _fold_crop(maker, window, op, rewriter) or op
 
 
+def splits_as_well(size: int, other: int, rewriter: Rewriter) -> bool:
+    """Whether the mesh can split `size`, and no fewer ways than `other`. Even a pad that it does
+    divide would shift rows from device to device."""
+    return rewriter.divides_better(size, 1) and not rewriter.divides_better(other, size)
+
+
 def _one_box(op: Op | None, rewriter: Rewriter) -> tuple[Value, Copy, Value | None] | None:
     """The source, the copy and the fill of an op that pads or crops one array."""
     splice = Splice.of(op, rewriter)
@@ -52,7 +58,7 @@ def _fold_pad(op: Op, window: Window, rewriter: Rewriter) -> None:
         return
     added, dropped = _margins(padded, copy.target_start, copy), _margins(x, copy.source_start, copy)
     changed = [dim for dim in range(x.ndim) if any(added[dim] + dropped[dim])]
-    helps = any(rewriter.divides_better(x.shape[dim], padded.shape[dim]) for dim in changed)
+    helps = any(splits_as_well(x.shape[dim], padded.shape[dim], rewriter) for dim in changed)
     if not helps or not set(changed) <= set(window.operand_dims):
         return
     padding = []
@@ -72,7 +78,7 @@ def _fold_crop(op: Op, window: Window, crop: Op, rewriter: Rewriter) -> Op | Non
     (y,), copy = op.results, box[1]
     dropped = _margins(y, copy.source_start, copy)
     changed = [dim for dim in range(y.ndim) if any(dropped[dim])]
-    helps = any(rewriter.divides_better(copy.size[dim], y.shape[dim]) for dim in changed)
+    helps = any(splits_as_well(copy.size[dim], y.shape[dim], rewriter) for dim in changed)
     if not helps or not set(changed) <= set(window.result_dims):
         return None
     rows = zip(window.result_dims, window.strides, window.padding, strict=True)

@@ -7,9 +7,11 @@ from typing import Any
 
 from autopar.garbage import collection_paused
 from autopar.layouts.mesh import MeshShape
+from autopar.passes.bounds import localize_indexing
 from autopar.passes.cheap_ops import copy_cheap_ops
 from autopar.passes.framing import frame_uneven_dims
 from autopar.passes.inlining import inline_definitions
+from autopar.passes.margins import fold_margins
 from autopar.passes.padding import fold_into_padding
 from autopar.passes.rewriting import rewrite_and_merge
 from autopar.passes.siblings import merge_siblings
@@ -24,8 +26,10 @@ PASSES: dict[str, Callable[[Program, Rewriter], None]] = {
     "rewrites": rewrite_and_merge,
     "cheap_ops": copy_cheap_ops,
     "padding": fold_into_padding,
+    "margins": fold_margins,
     "framing": frame_uneven_dims,
     "siblings": merge_siblings,
+    "bounds": localize_indexing,
 }
 
 

@@ -8,6 +8,8 @@ from autopar.errors import AutoparError
 from autopar.passes.chunking import Loops, run_all_in_pieces
 from autopar.passes.flattening import regroup
 from autopar.passes.growing import grow
+from autopar.passes.lengths import split_lengths
+from autopar.passes.owners import deal_to_owners
 from autopar.passes.recomputation.rewrite import recompute
 from autopar.passes.sub_axes import with_sub_axes
 from autopar.passes.verifier import verify
@@ -35,6 +37,8 @@ def _on_program(run: Callable[[Graph, Choice], Program]) -> Callable[[Graph, Cho
 # Each makes a new graph with the same inputs and outputs. A choice that does not suit the program
 # can come from a file, and raises AutoparError.
 PASSES: dict[str, Callable[[Graph, Choice], Graph]] = {
+    "split lengths": _on_program(split_lengths),
+    "owners": _on_program(deal_to_owners),
     "pad": _on_program(grow),
     "regroup": _on_program(regroup),
     "sub-axes": with_sub_axes,

@@ -89,7 +89,7 @@ class Ring(NamedTuple):
         if not (isinstance(run, Run) and run.node and is_heavy(run)) or move.bitwise:
             return None
         buffers, signature = (*run.inputs, *run.outputs), run.node.signature
-        takes_any_rows = run.traits.padding and not run.traits.local
+        takes_any_rows = run.traits.padding and not any(f.split.exchange for f in signature.factors)
         if not takes_any_rows or any(b.value.on_host or b.value.itemsize < 2 for b in buffers):
             return None
         if move.step.kind == "all-gather" and run.inputs.count(move.outputs[0]) == 1:

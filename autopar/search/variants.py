@@ -9,6 +9,8 @@ from autopar.effort import EFFORT
 from autopar.passes.variants import Choice, rewritten
 from autopar.progress import Progress
 from autopar.search import obstacles
+from autopar.search.lengths import propose_lengths
+from autopar.search.owners import propose_owners
 from autopar.search.recomputing import Searching
 from autopar.search.solution import Solution
 from autopar.spmd.graph import Graph
@@ -24,6 +26,8 @@ class Found(NamedTuple):
 # For passes of passes/variants.py, in the order in which they are tried: the choices that may mend
 # the best plan so far. Each costs a search, so a plan with nothing to mend gets none.
 PROPOSERS: dict[str, Callable[[Solution], Iterable[Choice]]] = {
+    "split lengths": lambda best: propose_lengths(best.schedule),
+    "owners": lambda best: propose_owners(best.schedule),
     "pad": obstacles.paddings,
     "regroup": obstacles.regroupings,
     "sub-axes": obstacles.axis_cuts,

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from autopar.exchange.routing import Copy
 from autopar.layouts.layout import Reduction
 
@@ -32,3 +34,19 @@ class Window(NamedTuple):
     padding: Margins
     pads_for: Reduction  # the padding holds this reduction's neutral value
     params: Callable[[Margins], dict[str, Any]]  # the op's parameters for another padding
+
+
+class Sliding(NamedTuple):
+    """Where an op with a sliding window can read through a pad, and write through its transpose."""
+
+    images: Sequence[int]  # the operands that it slides over
+    image_dims: Sequence[int]
+    result_dims: Sequence[int] = ()
+    padded_dims: Sequence[int] = ()  # of the images: those that it also pads itself
+
+
+class Bounds(NamedTuple):
+    """Each element of a value lies within these, as float64. They broadcast to its shape."""
+
+    low: np.ndarray
+    high: np.ndarray

@@ -108,10 +108,14 @@ def _is_worth_knowing(value: Value) -> bool:
     return value.size <= _LARGEST_CONSTANT and getattr(value.dtype, "kind", "") in ("b", "i", "u")
 
 
-def _evaluated(op: Op, evaluate: Callable[..., Any], operands: Sequence[Any]) -> np.ndarray | None:
+def attributes_for(op: Op, evaluate: Callable[..., Any]) -> dict[str, Any] | None:
     """None if the op has an attribute that `evaluate` does not take, such as one new to JAX."""
     given = {k: v for k, v in op.params.items() if v is not None and k not in _WITHOUT_EFFECT}
-    if not given.keys() <= _keywords(evaluate):
+    return given if given.keys() <= _keywords(evaluate) else None
+
+
+def _evaluated(op: Op, evaluate: Callable[..., Any], operands: Sequence[Any]) -> np.ndarray | None:
+    if (given := attributes_for(op, evaluate)) is None:
         return None
     with np.errstate(all="ignore"):  # integers wrap around, as they do in XLA
         contents = evaluate(*operands, **given)

@@ -19,7 +19,7 @@ from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.program.ir import Op, Program, Value
 from autopar.program.names import ForeignName
 from autopar.spmd import examples, inference, notation, printing
-from autopar.spmd.geometry import Boxes, Window
+from autopar.spmd.geometry import Bounds, Boxes, Sliding, Window
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.signature import Label, Signature, signature, whole_signature
 from autopar.spmd.site import Site
@@ -68,6 +68,13 @@ class OpTraits(NamedTuple):
     window: Callable[[Op], Window] | None = None  # if it pads its operand for a sliding window
     # If its result is its operand's elements in their order: the dimensions that repeat them.
     repeats: Callable[[Op], Sequence[int] | None] | None = None
+    addends: tuple[int, ...] = ()  # operands of which its result is one, plus what the others give
+    sums: Callable[[Op], Sequence[int]] | None = None  # the dimensions, if it only adds them up
+    sliding: Callable[[Op], Sliding] | None = None  # if it can take over a pad of any kind
+    # (op, *operands' Bounds): those of its results. An op that only moves data needs none.
+    bounds: Callable[..., Sequence[Bounds | None]] | None = None
+    # (op, the Bounds of any value, devices): parameters that say how far from home it reaches.
+    localize: Callable[[Op, Callable[[Value], Bounds | None], int], dict[str, Any]] | None = None
     padding: Padding | None = None
     pieces: Padding | None = None  # likewise for running on just some rows; by default `padding`
     # (op, *operands): operands with which rows padded onto the end of any factor change nothing.

@@ -61,12 +61,16 @@ class Site:
         return transfer(kind, self.axes(factor), operand_bytes, self.mesh)
 
     def bind(self, *operands: Any, **changes: Any) -> list[Array]:
-        """Runs the op itself on per-device operands, with some parameters changed."""
+        """Runs the op itself on per-device operands, with some parameters changed.
+
+        A parameter whose name starts with `_` is a note by one of autopar's passes, and not JAX's.
+        """
         primitive = self.op.primitive
         assert primitive is not None, f"{self.op} is not a JAX primitive"
         # Inside shard_map there is nothing left for JAX to shard.
         unsharded = {name: None for name in ("sharding", "out_sharding") if name in self.op.params}
-        params = primitive.get_bind_params(self.op.params | unsharded | changes)
+        own = {name: value for name, value in self.op.params.items() if name[0] != "_"}
+        params = primitive.get_bind_params(own | unsharded | changes)
         results = primitive.bind(*operands, **params)
         return list(results) if primitive.multiple_results else [results]
 

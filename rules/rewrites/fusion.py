@@ -159,8 +159,35 @@ def cancel_reversals(op: Op, rewriter: Rewriter) -> list[Value] | None:
     return x.producer.operands if x.producer and undone else None
 
 
+def skip_whole_part(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """The one part of a split that is not empty is the operand. An edge pad's gradient has such
+    splits for the dimensions that it leaves alone."""
+    (x,) = op.operands
+    if not x.size or all(y.shape != x.shape for y in op.results) or not rewriter.may_restate(op):
+        return None
+    parts = rewriter.add(op.copy([x], [y.like() for y in op.results]))
+    return [x if y.size else y for y in parts]
+
+
+def _is_made_of_nothing(value: Value, rewriter: Rewriter) -> bool:
+    """Whether it holds only the zeros of an empty sum, and of pads around them."""
+    for _ in range(_MOST_STEPS):
+        if not value.size or (op := value.producer) is None or not rewriter.may_restate(op):
+            break
+        traits, boxes = rewriter.meaning(op), rewriter.boxes(op)
+        fills = op.operands[1:] if boxes and boxes.fills else []
+        is_linear = (boxes or traits.repeats or traits.sums) and len(op.operands) == len(fills) + 1
+        if not is_linear or any(rewriter.scalar(fill) != 0 for fill in fills):
+            break
+        value = op.operands[0]
+    return not value.size
+
+
 def join_disjoint(op: Op, rewriter: Rewriter) -> list[Value] | None:
     """A sum of zero-padded arrays that do not overlap is a splice. Slices have such gradients."""
+    for x, other in (op.operands, op.operands[::-1]):
+        if x.shape == op.results[0].shape and _is_made_of_nothing(other, rewriter):
+            return [x]
     addends = [traced(x, rewriter) if x.shape == op.results[0].shape else None for x in op.operands]
     parts: list[Part] = []
     for addend in addends:
