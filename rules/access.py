@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from jax.lax import GatherScatterMode
 
 from autopar.layouts.layout import Shape
 from autopar.program.ir import Op, Value
+from autopar.spmd.routing import Rows
 
 
 class Access(NamedTuple):
@@ -42,3 +46,17 @@ def window_of(op: Op) -> Shape:
     sizes = (slices_of(op).shape[dim] for dim in access.window_dims)
     window = dict(zip(access.windowed_dims(rank), sizes, strict=True))
     return tuple(window.get(dim, 1) for dim in range(rank))
+
+
+def on_rows(how: Literal["get", "set", "add"]) -> Callable[[Op], Rows | None]:
+    """Tells `x[indices]` from all the other things that a gather or a scatter can do."""
+
+    def part(op: Op) -> Rows | None:
+        table, indices = op.operands[:2]
+        trailing = tuple(range(indices.ndim - 1, slices_of(op).ndim))
+        if Access.of(op) != (trailing, (0,), (0,), (), ()) or window_of(op)[1:] != table.shape[1:]:
+            return None
+        applies = how == "set" and op.params["update_jaxpr"] is not None
+        return None if applies else Rows(how, op.params["mode"] == GatherScatterMode.FILL_OR_DROP)
+
+    return part

@@ -3,44 +3,41 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-
-from jax import lax
 
 from autopar.program.ir import Op, Value
 from autopar.rules.bands import BANDED, with_band
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Padding, builtin
-from autopar.spmd.signature import SUM, Label, Signature, signature
+from autopar.spmd.signature import SUM, Label, Signature
 
 
-def _name_dims(op: Op, numbers: tuple[tuple[tuple[int, ...], ...], ...]) -> list[list[Label]]:
+def name_dims(op: Op, numbers: tuple[tuple[tuple[int, ...], ...], ...]) -> list[list[Label]]:
     """Both operands' dimensions: b for batch, k contracted, m and n their own."""
-    named: list[list[Label]] = []
+    sides: list[list[Label]] = []
     for side, own in enumerate("mn"):
         dims: list[Label] = [f"{own}{dim}" for dim in range(op.operands[side].ndim)]
         for letter, pair in zip("kb", numbers, strict=True):
             for position, dim in enumerate(pair[side]):
                 dims[dim] = f"{letter}{position}"
-        named.append(dims)
-    return named
+        sides.append(dims)
+    return sides
 
 
-def _named(letter: str, dims: list[Label]) -> list[str]:
+def named(letter: str, dims: list[Label]) -> list[str]:
     return [name for name in dims if isinstance(name, str) and name[0] == letter]
 
 
 def _dot(op: Op) -> Signature:
     numbers = op.params["dimension_numbers"]
-    lhs, rhs = _name_dims(op, numbers)
+    lhs, rhs = name_dims(op, numbers)
     batch = [f"b{position}" for position in range(len(numbers[1][0]))]
     depth = math.prod(op.operands[0].shape[dim] for dim in numbers[0][0])
     return with_band(
         op,
         [lhs, rhs],
-        [[*batch, *_named("m", lhs), *_named("n", rhs)]],
-        dict.fromkeys(_named("k", lhs), SUM),
+        [[*batch, *named("m", lhs), *named("n", rhs)]],
+        dict.fromkeys(named("k", lhs), SUM),
         linear=[[0], [1]],
         flops=2.0 * op.results[0].size * depth,
     )
@@ -66,30 +63,7 @@ def absorb_transpose(op: Op, rewriter: Rewriter) -> list[Value] | None:
     return rewriter.add(mirrored)
 
 
-def _ragged_dot(op: Op) -> Signature:
-    """Groups cut the ragged dimension by data, so it stays whole, with all that indexes them."""
-    numbers, (x, _, groups) = op.params["ragged_dot_dimension_numbers"], op.operands
-    lhs, rhs = _name_dims(op, numbers.dot_dimension_numbers)
-    rhs = [None if dim in numbers.rhs_group_dimensions else name for dim, name in enumerate(rhs)]
-    columns, result = _named("n", rhs), op.results[0]
-    ragged = lhs[numbers.lhs_ragged_dimensions[0]]
-    summed: list[Hashable] = [] if ragged in _named("k", lhs) else [*_named("k", lhs)]
-
-    def splittable(dims: list[Label]) -> list[Label]:
-        return [name if name in columns or name in summed else None for name in dims]
-
-    return signature(
-        op,
-        [splittable(lhs), splittable(rhs), [None] * groups.ndim],
-        [[None] * (result.ndim - len(columns)) + [*columns]],
-        dict.fromkeys(summed, SUM),
-        linear=[[0], [1]],
-        flops=2.0 * x.size * math.prod(result.shape[result.ndim - len(columns) :]),
-    )
-
-
 _BATCHED = (((2,), (1,)), ((0,), (0,)))
-_BY_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
 
 RULES = {
     "dot_general": builtin(
@@ -97,8 +71,5 @@ RULES = {
         _dot,
         padding=Padding(),
         **BANDED,
-    ),
-    "ragged_dot_general": builtin(
-        example("4 6, 2 6 8, 2 -> 4 8", ragged_dot_dimension_numbers=_BY_ROWS), _ragged_dot
     ),
 }

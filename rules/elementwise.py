@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from autopar.program.ir import Op, Value
-from autopar.rules.bounds import ELEMENTWISE
+from autopar.rules import bounds, intervals
 from autopar.rules.rewrites.fusion import join_disjoint
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -126,6 +126,11 @@ _RULES = {
     "convert_element_type": elementwise(1, _all, evaluate=_converted, moves_data=True),
 }
 RULES = {
-    name: Rule("", traits=rule.traits._replace(bounds=ELEMENTWISE.get(name)))
+    name: Rule(
+        "",
+        traits=rule.traits._replace(
+            bounds=bounds.ELEMENTWISE.get(name), interval=intervals.ELEMENTWISE.get(name)
+        ),
+    )
     for name, rule in _RULES.items()
 }

@@ -15,7 +15,7 @@ from autopar.exchange.bits import from_bits, to_bits
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.mesh import Axes
 from autopar.program.ir import Op, Value
-from autopar.rules.access import Access, slices_of, window_of
+from autopar.rules.access import Access, on_rows, slices_of, window_of
 from autopar.rules.bounds import overall
 from autopar.rules.halos import NEARBY, is_fine_float
 from autopar.rules.nearby import allows_nearby, find_nearby, nearby_halos, nearby_spans, with_nearby
@@ -253,15 +253,18 @@ RULES = {
         _gather,
         local=_gather_local,
         rewrite=static_gather,
+        routing=on_rows("get"),
         moves_data=True,
         padding=_PADDING,
         avoids_spare=within_table,
         bounds=_gathered_bounds,
         **_near_home(lambda table: True),
     ),
-    "scatter": _scatter_rule(rewrite=static_set),
+    "scatter": _scatter_rule(rewrite=static_set, routing=on_rows("set")),
     "scatter-mul": _scatter_rule(),
-    "scatter-add": _scatter_rule(_ADDING, static_add, bounds=_counted_bounds),
+    "scatter-add": _scatter_rule(
+        _ADDING, static_add, bounds=_counted_bounds, routing=on_rows("add")
+    ),
     "scatter-sub": _scatter_rule(_ADDING),
     "scatter-max": _scatter_rule(Split("max")),
     "scatter-min": _scatter_rule(Split("min")),

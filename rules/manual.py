@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array, lax
@@ -61,8 +61,14 @@ def _edge(
 
 
 def _collective(
-    kind: Kind, derive: Callable[[Op], Signature], local: Callable[..., Any] | None = None
+    kind: Kind,
+    derive: Callable[[Op], Signature],
+    local: Callable[..., Any] | None = None,
+    shapes: str = "8 -> 8",
+    kept: Sequence[int] = (),
 ) -> Rule:
+    """The operands at the positions in `kept` are not sent."""
+
     def exchange(site: Site) -> list[Transfer]:
         params = site.op.params
         named = params.get("axes", params.get("axis_name"))
@@ -72,11 +78,13 @@ def _collective(
         groups = params.get("axis_index_groups")
         group = MeshShape({"group": len(groups[0]) if groups else site.mesh.ways(axes)})
         sizes = (
-            math.prod(site.operand_shape(i)) * x.itemsize for i, x in enumerate(site.op.operands)
+            math.prod(site.operand_shape(i)) * x.itemsize
+            for i, x in enumerate(site.op.operands)
+            if i not in kept
         )
         return [transfer(kind, ("group",), size, group)._replace(axes=axes) for size in sizes]
 
-    return builtin(example("8 -> 8"), derive, local=local, exchange=exchange)
+    return builtin(example(shapes), derive, local=local, exchange=exchange)
 
 
 # Our shard_map does not track which values vary over an axis, so the ops that do so are plain here.
@@ -105,5 +113,9 @@ RULES = {
     "all_gather_invariant": _collective("all-gather", whole_signature, _all_gather),
     "reduce_scatter": _collective("reduce-scatter", whole_signature),
     "all_to_all": _collective("all-to-all", whole_signature),
-    "ragged_all_to_all": builtin(example("8, 8, 2, 2, 2, 2 -> 8"), whole_signature),
+    # The sizes are data, so this is the price of sending each row once, to any device alike. Each
+    # receiver is also told where its rows go.
+    "ragged_all_to_all": _collective(
+        "all-to-all", whole_signature, shapes="8, 8, 2, 2, 2, 2 -> 8", kept=(1, 2, 3, 5)
+    ),
 }

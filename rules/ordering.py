@@ -17,6 +17,7 @@ from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.program.ir import Op
 from autopar.rules.bounds import position_along, reordered
 from autopar.spmd.examples import example
+from autopar.spmd.routing import Positions, Sort
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, PICK, Label, Signature, signature
 from autopar.spmd.site import Site
@@ -34,6 +35,11 @@ def whole_along(parameter: str) -> Callable[[Op], Signature]:
         return signature(op, [dims] * len(op.operands), [dims] * len(op.results))
 
     return derive
+
+
+def _sort_part(op: Op) -> Sort:
+    options = {name: op.params[name] for name in ("is_stable", "num_keys")}
+    return Sort(lambda *xs: lax.sort(xs, 1, **options))
 
 
 def _top(op: Op) -> Signature:
@@ -96,6 +102,7 @@ def _top_rule(call: Callable[..., Any]) -> Rule:
         pieces=Padding(),
         exchange=_top_exchange,
         bounds=position_along(lambda op: op.params["axis"]),
+        routing=lambda op: Positions(op.operands[0].shape[op.params["axis"]]),
         call=call,
     )
 
@@ -146,6 +153,7 @@ RULES = {
         example("4 8, 4 8 -> 4 8, 4 8", dimension=1),
         whole_along("dimension"),
         bounds=reordered,
+        routing=_sort_part,
         call=lambda *operands, **attributes: lax.sort(operands, **attributes),
     ),
     "approx_top_k": builtin(

@@ -21,6 +21,7 @@ from autopar.rules.bounds import position_along, summed
 from autopar.rules.ordering import derivative_call
 from autopar.rules.spare import neutral_to
 from autopar.spmd.examples import Example, example
+from autopar.spmd.routing import Positions, Sum
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
@@ -104,6 +105,7 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
     return builtin(
         _OVER_ROWS,
         lambda op: _reduction(op, op.params["axes"], EXCHANGE),
+        routing=lambda op: Positions(op.operands[0].shape[op.params["axes"][0]]),
         local=local,
         exchange=exchange,
         bounds=position_along(lambda op: op.params["axes"][0]),
@@ -165,6 +167,7 @@ RULES = {
         lambda op: _reduction(op, op.params["axes"], SUM),
         bounds=summed,
         sums=lambda op: op.params["axes"],
+        routing=lambda op: Sum(op.params["axes"]),
         padding=Padding(),
     ),
     "reduce_max": _extreme("max"),

@@ -16,6 +16,7 @@ from autopar.program.ir import Op
 from autopar.rules.boxes import with_entry
 from autopar.rules.contractions import absorb_transpose
 from autopar.spmd.examples import Example, example
+from autopar.spmd.routing import Count
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature, whole_signature
 from autopar.spmd.site import Site
@@ -164,6 +165,7 @@ RULES = {
         local=_iota_local,
         at_rows=_iota_rows,
         evaluate=_iota_constant,
+        routing=lambda op: Count(op.params["dimension"]),
         padding=_resized("shape")._replace(allows=lambda op, dim: dim != op.params["dimension"]),
         **_MADE,
     ),

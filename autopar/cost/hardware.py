@@ -156,7 +156,7 @@ class Hardware:
             if fields.pop("format", None) != _FORMAT:
                 raise ValueError("it is not a hardware file")
             if (version := fields.pop("version", None)) not in range(1, _VERSION + 1):
-                raise ValueError(f"it has format version {version}, and the newest is {_VERSION}")
+                raise ValueError(f"it has format version {version!r}, and the newest is {_VERSION}")
             return cls.from_json(fields)
         except (
             AutoparError,
@@ -182,6 +182,8 @@ class Hardware:
     def from_json(cls, fields: dict[str, Any]) -> Hardware:
         if unlimited := [k for k, v in fields.items() if v == math.inf and k != "memory_bytes"]:
             raise AutoparError(f"Hardware.{unlimited[0]} must be a finite number.")
+        if fields.get("flops", 0) is None:
+            raise AutoparError("Hardware.flops must be a number.")
         read: dict[str, Any] = {k: math.inf if v is None else v for k, v in fields.items()}
         return cls(**read)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from autopar.errors import AutoparError
 from autopar.passes.chunking import Loops, run_all_in_pieces
+from autopar.passes.experts import sort_in_groups
 from autopar.passes.flattening import regroup
 from autopar.passes.growing import grow
 from autopar.passes.lengths import split_lengths
@@ -39,6 +40,7 @@ def _on_program(run: Callable[[Graph, Choice], Program]) -> Callable[[Graph, Cho
 PASSES: dict[str, Callable[[Graph, Choice], Graph]] = {
     "split lengths": _on_program(split_lengths),
     "owners": _on_program(deal_to_owners),
+    "expert groups": _on_program(sort_in_groups),
     "pad": _on_program(grow),
     "regroup": _on_program(regroup),
     "sub-axes": with_sub_axes,

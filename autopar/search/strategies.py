@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from autopar.cost.machine import Machine
 from autopar.cost.objectives import Time, Traffic
@@ -23,8 +24,20 @@ _CLEAR_GAIN = 0.03
 def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
     """The fewest bytes."""
     progress("carrying the pins through the program")
-    found = best_variant(graph, lambda variant: _fewest_bytes(variant, machine), progress)
-    return within(budget, *found, progress)
+    return _best_form(graph, lambda variant: _fewest_bytes(variant, machine), budget, progress)
+
+
+def _best_form(
+    graph: Graph, solve: Callable[[Graph], Found], budget: Budget, progress: Progress
+) -> Solution:
+    """Forms are compared with no limit on memory, and the best may be the harder one to fit."""
+    solve = functools.cache(solve)
+    found = best_variant(graph, solve, progress)
+    solution = within(budget, *found, progress)
+    if solution.usage.peak <= budget.limit or not found.solution.schedule.graph.rewrites:
+        return solution
+    plain = within(budget, *solve(graph), progress)
+    return best([solution, plain], budget.limit, solution.objective)
 
 
 def _fewest_bytes(graph: Graph, machine: Machine) -> Found:
@@ -46,13 +59,12 @@ def _fewest_bytes(graph: Graph, machine: Machine) -> Found:
 def auto(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
     """The least time. The search is not always exact, so propagation competes too."""
     progress("finding the quickest plan")
-    found = best_variant(graph, lambda variant: _quickest(variant, machine), progress)
-    solutions = [within(budget, *found, progress)]
+    solutions = [_best_form(graph, lambda variant: _quickest(variant, machine), budget, progress)]
     if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
         # On the program that the search chose: trying the others again would take as long.
         carried = _fewest_bytes(solutions[0].schedule.graph.without_holds, machine)
         solutions.append(within(budget._replace(recompute=False), *carried, progress))
-    return best(solutions, budget.limit, found.solution.objective)
+    return best(solutions, budget.limit, solutions[0].objective)
 
 
 def _quickest(graph: Graph, machine: Machine) -> Found:

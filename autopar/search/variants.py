@@ -9,6 +9,7 @@ from autopar.effort import EFFORT
 from autopar.passes.variants import Choice, rewritten
 from autopar.progress import Progress
 from autopar.search import obstacles
+from autopar.search.experts import expert_groups
 from autopar.search.lengths import propose_lengths
 from autopar.search.owners import propose_owners
 from autopar.search.recomputing import Searching
@@ -28,19 +29,30 @@ class Found(NamedTuple):
 PROPOSERS: dict[str, Callable[[Solution], Iterable[Choice]]] = {
     "split lengths": lambda best: propose_lengths(best.schedule),
     "owners": lambda best: propose_owners(best.schedule),
+    "expert groups": lambda best: expert_groups(best.schedule),
     "pad": obstacles.paddings,
     "regroup": obstacles.regroupings,
     "sub-axes": obstacles.axis_cuts,
 }
 
 
-def best_variant(graph: Graph, solve: Callable[[Graph], Found], progress: Progress) -> Found:
+# A part of an axis may divide a scan's length, and only the two changes together pay.
+_THEN = {"sub-axes": ["split lengths"]}
+
+
+def best_variant(
+    graph: Graph,
+    solve: Callable[[Graph], Found],
+    progress: Progress,
+    names: Iterable[str] = PROPOSERS,
+) -> Found:
     best = solve(graph)
-    for name, propose in PROPOSERS.items():
+    for name in names:
         start = best.solution
-        for choice in propose(start):
+        for choice in PROPOSERS[name](start):
             progress(f"trying {name}")
-            found = solve(rewritten(start.schedule.graph, name, choice))
+            variant = rewritten(start.schedule.graph, name, choice)
+            found = best_variant(variant, solve, progress, _THEN.get(name, ()))
             if found.solution.cost < (1 - EFFORT.least_variant_gain) * best.solution.cost:
                 best = found
     return best

@@ -20,7 +20,9 @@ from autopar.program.ir import Op, Program, Value
 from autopar.program.names import ForeignName
 from autopar.spmd import examples, inference, notation, printing
 from autopar.spmd.geometry import Bounds, Boxes, Sliding, Window
+from autopar.spmd.intervals import Bounding
 from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.routing import Part
 from autopar.spmd.signature import Label, Signature, signature, whole_signature
 from autopar.spmd.site import Site
 
@@ -82,6 +84,8 @@ class OpTraits(NamedTuple):
     # (op, dim, row numbers, *operands): those rows of a result that depends on where they are.
     at_rows: Callable[..., Any] | None = None
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
+    interval: Bounding | None = None  # exact bounds on a pointwise op's whole numbers
+    routing: Callable[[Op], Part | None] | None = None  # its part in a mixture of experts
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
     # The operands of which each trip gets one slice. Its `local` must honour `Site.ahead`.

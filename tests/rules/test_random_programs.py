@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+from tests.rules.random_experts import experts
 from tests.rules.random_libraries import libraries
+from tests.rules.random_locality import locality
 from tests.rules.random_outer_gradients import outer_gradients
 from tests.rules.random_programs import Program
 from tests.rules.random_rings import rings
@@ -22,7 +24,7 @@ from tests.rules.random_variants import forced_variants
 from tests.rules.running import assert_same, assert_same_bits, random_bits
 from tests.support import floats
 
-SEEDS = range(*map(int, os.environ.get("AUTOPAR_PROGRAMS", "25").split(":")))
+SEEDS = range(*map(int, os.environ.get("AUTOPAR_PROGRAMS", "22").split(":")))
 INTEGERS = [f"{sign}int{width}" for width in (2, 4, 8, 16, 32, 64) for sign in ("", "u")]
 FLOAT8S = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
 FLOATS = ["float4_e2m1fn", "bfloat16", "float16", "float32", "float64"]
@@ -92,8 +94,10 @@ def in_another_form(rng):
 
 
 KINDS = [
-    *[values_and_gradients, moved_bits, extremes, in_another_form] * 5,
+    *[values_and_gradients, moved_bits, extremes, in_another_form] * 4,
     libraries,
+    locality,
+    experts,
     rings,
     outer_gradients,
     hundreds_of_ops,

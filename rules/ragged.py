@@ -1,0 +1,233 @@
+"""Matrix products in which groups of consecutive rows each meet a matrix of their own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopar.program.ir import Op, Value
+from autopar.rules import tiles
+from autopar.rules.contractions import name_dims, named
+from autopar.spmd.examples import example
+from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.routing import Groups
+from autopar.spmd.rule import Padding, builtin
+from autopar.spmd.signature import SUM, Label, Signature, Split, signature
+from autopar.spmd.site import Site
+
+_NUMBERS = "ragged_dot_dimension_numbers"
+_SHARES = "_shares"  # of so many rows, the groups cover one on average
+
+
+class _Dims(NamedTuple):
+    """Named as in any product, with g for the groups."""
+
+    lhs: list[Label]
+    rhs: list[Label]
+    outer: list[Label]  # those of the sizes, before g
+    result: list[Label]
+    ragged: str
+
+    @staticmethod
+    def of(op: Op) -> _Dims:
+        numbers = op.params[_NUMBERS]
+        lhs, rhs = name_dims(op, numbers.dot_dimension_numbers)
+        rhs = ["g" if dim in numbers.rhs_group_dimensions else name for dim, name in enumerate(rhs)]
+        contracted, batch = ([lhs[d] for d in pair[0]] for pair in numbers.dot_dimension_numbers)
+        ragged = str(lhs[numbers.lhs_ragged_dimensions[0]])
+        order = [*batch, *(contracted if ragged in contracted else named("m", lhs))]
+        outer = order[: order.index(ragged)] if op.operands[2].ndim > 1 else []
+        result = ["g"] * (ragged in contracted) + [*batch, *named("m", lhs), *named("n", rhs)]
+        return _Dims(lhs, rhs, outer, result, ragged)
+
+    def without(self, name: Label) -> _Dims:
+        lhs, rhs, outer, result = ([own for own in dims if own != name] for dims in self[:4])
+        return _Dims(lhs, rhs, outer, result, self.ragged)
+
+    def numbers(self) -> lax.RaggedDotDimensionNumbers:
+        def shared(letter: str) -> Any:
+            names = sorted(named(letter, self.lhs), key=lambda name: int(name[1:]))
+            return tuple(tuple(map(dims.index, names)) for dims in (self.lhs, self.rhs))
+
+        groups = [dim for dim, name in enumerate(self.rhs) if name == "g"]
+        ragged = [self.lhs.index(self.ragged)]
+        return lax.RaggedDotDimensionNumbers((shared("k"), shared("b")), ragged, groups)
+
+
+def _derive(op: Op) -> Signature:
+    """A device needs all the sizes, to know where its own groups start."""
+    dims, (x, y, _) = _Dims.of(op), op.operands
+    sums: dict[Hashable, Split] = dict.fromkeys(named("k", dims.lhs), SUM)
+    columns = math.prod(y.shape[dims.rhs.index(name)] for name in named("n", dims.rhs))
+    return signature(
+        op,
+        [dims.lhs, dims.rhs, [*dims.outer, None]],
+        [dims.result],
+        sums | ({"g": SUM} if "g" in dims.rhs else {}),
+        linear=[[0], [1]],
+        flops=2.0 * x.size * columns / op.params.get(_SHARES, 1),
+    )
+
+
+def _allows(site: Site) -> bool:
+    """A range of rows meets few ranges of groups, so splitting both would leave devices idle."""
+    return not (site.axes("g") and site.axes(_Dims.of(site.op).ragged))
+
+
+def _local(site: Site, x: Array, y: Array, sizes: Array) -> Array:
+    return _each_block(site, _Dims.of(site.op), x, y, sizes)
+
+
+def _each_block(site: Site, dims: _Dims, x: Array, y: Array, sizes: Array) -> Array:
+    """One product for each vector of sizes, as that is the form for which there are kernels."""
+    if not dims.outer:
+        return _one_block(site, dims, x, y, sizes)
+    name = dims.outer[0]
+
+    def block(index: Array | int) -> Array:
+        operands = (
+            lax.dynamic_index_in_dim(array, index, own.index(name), False) if name in own else array
+            for array, own in zip((x, y, sizes), dims[:3], strict=True)
+        )
+        return _each_block(site, dims.without(name), *operands)
+
+    if name in dims.result:
+        stack = block(0)[None] if len(sizes) == 1 else lax.map(block, jnp.arange(len(sizes)))
+        return jnp.moveaxis(stack, 0, dims.result.index(name))
+    total: Array = block(0)
+    if len(sizes) > 1:
+        dtype = total.dtype
+        wide = np.dtype(np.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
+        wide = max(dtype, wide, key=lambda each: each.itemsize)
+        total = lax.fori_loop(
+            1, len(sizes), lambda i, sum: sum + block(i).astype(wide), total.astype(wide)
+        ).astype(dtype)
+    return total
+
+
+def _one_block(site: Site, dims: _Dims, x: Array, y: Array, sizes: Array) -> Array:
+    primitive, along = site.op.primitive, dims.lhs.index(dims.ragged)
+    assert primitive is not None
+    params = {name: value for name, value in site.op.params.items() if name[0] != "_"}
+    params |= {_NUMBERS: dims.numbers(), "out_sharding": None}
+    product = functools.partial(primitive.bind, **params)
+    if _has_tiles(site, dims):
+        is_sparse = bool(site.axes("g")) or site.op.params.get(_SHARES, 1) > 1
+        tiled = functools.partial(_in_tiles, site.op, dims, is_sparse)
+        product = functools.partial(lax.platform_dependent, tpu=product, default=tiled)
+    if not (axes := site.axes("g") or site.axes(dims.ragged)):
+        return jnp.asarray(product(x, y, sizes))
+    rows, sizes = x.shape[along], sizes.astype(np.int32)
+    edges = jnp.cumulative_sum(sizes, include_initial=True, dtype=np.int32)
+    if not site.axes("g"):
+        return jnp.asarray(
+            product(x, y, jnp.diff(jnp.clip(edges - lax.axis_index(axes) * rows, 0, rows)))
+        )
+    count = len(sizes) // site.ways("g")
+    edges = lax.dynamic_slice_in_dim(
+        jnp.clip(edges, 0, rows), lax.axis_index(axes) * count, count + 1
+    )
+    # A product's first group starts at its first row.
+    x = jnp.roll(x, -edges[0], along)
+    if dims.ragged in dims.rhs:
+        y = jnp.roll(y, -edges[0], dims.rhs.index(dims.ragged))
+    result = jnp.asarray(product(x, y, jnp.diff(edges)))
+    if dims.ragged not in dims.result:
+        return result
+    along = dims.result.index(dims.ragged)
+    # A kernel need not write the rows past its last group.
+    is_mine = lax.broadcasted_iota(np.int32, result.shape, along) < edges[-1] - edges[0]
+    return jnp.roll(lax.select(is_mine, result, jnp.zeros_like(result)), edges[0], along)
+
+
+def _has_tiles(site: Site, dims: _Dims) -> bool:
+    """Only a TPU has a kernel. Elsewhere XLA multiplies every row by every group's matrix."""
+    sizes = (*site.operand_shape(0), *site.operand_shape(1))
+    is_plain = site.op.params.get("group_offset") is None and not dims.ragged.startswith("b")
+    return is_plain and all(sizes) and site.operand_shape(2)[-1] // site.ways("g") > 2
+
+
+def _in_tiles(op: Op, dims: _Dims, is_sparse: bool, x: Array, y: Array, sizes: Array) -> Array:
+    contracts, plain = dims.ragged in dims.rhs, dims.without("g")
+    options = {name: op.params[name] for name in ("precision", "preferred_element_type")}
+    numbers = plain.numbers().dot_dimension_numbers
+    multiply = functools.partial(lax.dot_general, dimension_numbers=numbers, **options)
+    along = dims.lhs.index(dims.ragged)
+    if contracts:
+        dims_of_rows = along, dims.rhs.index(dims.ragged)
+        return tiles.sum_for_each_group(multiply, x, y, sizes, dims_of_rows, is_sparse)
+    places = along, dims.rhs.index("g"), dims.result.index(dims.ragged)
+    return tiles.rows_by_their_matrix(multiply, x, y, sizes, places, is_sparse)
+
+
+def _scratch(site: Site, platform: str) -> int:
+    """The copies that are rolled to where the device's groups start, and sums in float32."""
+    dims, (x, y, _), (result,) = _Dims.of(site.op), site.op.operands, site.op.results
+    contracts, made = dims.ragged in dims.rhs, math.prod(site.result_shape())
+    widens = contracts and platform != "tpu" and result.itemsize < 4 and _has_tiles(site, dims)
+    if not site.axes("g"):
+        return 4 * made * widens
+    other = math.prod(site.operand_shape(1)) * y.itemsize if contracts else made * result.itemsize
+    return 4 * made * widens + math.prod(site.operand_shape()) * x.itemsize + other
+
+
+def _part(op: Op) -> Groups | None:
+    """If the first dimension is the ragged one, and nothing is batched."""
+    dims = _Dims.of(op)
+    if dims.outer or named("b", dims.lhs) or dims.lhs[0] != dims.ragged:
+        return None
+    contracts = dims.ragged in dims.rhs
+    if contracts and not named("k", dims.rhs) == [dims.ragged] == dims.rhs[:1]:
+        return None
+    return Groups(contracts, functools.partial(_in_blocks, op))
+
+
+def _in_blocks(op: Op, rewriter: Rewriter, x: Value, y: Value, sizes: Value) -> Value:
+    """The blocks come just before the rows, and the shares are a batch dimension."""
+    dims, shape, (*shares, blocks, count) = _Dims.of(op), op.results[0].shape, sizes.shape
+    batch: list[Label] = ["b0"] * len(shares)
+
+    def reshaped(value: Value, shape: Sequence[int]) -> Value:
+        return rewriter.call(lambda array: array.reshape(shape), [value], op.origin)[0]
+
+    if dims.ragged in dims.rhs:
+        lhs, rhs = ([*batch, "k0", "k1", *own[1:]] for own in dims[:2])
+        dims, made = dims._replace(lhs=lhs, rhs=rhs, ragged="k1"), (count, *shares, *shape[1:])
+    else:
+        at = dims.rhs.index("g")
+        y = reshaped(y, (*y.shape[:at], *shares, count, *y.shape[at + 1 :]))
+        rhs = [*dims.rhs[:at], *batch, *dims.rhs[at:]]
+        dims = dims._replace(lhs=[*batch, "m", *dims.lhs], rhs=rhs)
+        made = (*shares, blocks, shape[0] // blocks, *shape[1:])
+    new = op.copy([x, y, sizes], [Value(made, op.results[0].dtype)])
+    new.params = op.params | {_NUMBERS: dims.numbers(), _SHARES: math.prod(shares)}
+    new.operand_pin = new.result_pin = None
+    (result,) = rewriter.add(new)
+    if not shares or "g" in dims.rhs:
+        return result
+    return rewriter.call(lambda z: z.swapaxes(0, 1).reshape(shape), [result], op.origin)[0]
+
+
+def _has_no_position(op: Op, factor: Hashable) -> bool:
+    return factor not in ("g", _Dims.of(op).ragged)
+
+
+_BY_ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
+
+RULES = {
+    "ragged_dot_general": builtin(
+        example("4 6, 2 6 8, 2 -> 4 8", ragged_dot_dimension_numbers=_BY_ROWS),
+        _derive,
+        local=_local,
+        allows=_allows,
+        scratch=_scratch,
+        routing=_part,
+        pieces=Padding(allows=_has_no_position),
+    ),
+}
