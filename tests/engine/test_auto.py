@@ -45,7 +45,7 @@ def shared_product(x, w):
     [
         (lambda x, a, b: x @ a @ b, [(4096, 512), (512, 8192), (8192, 512)], (2, 4), P(), P()),
         (shared_product, [(512, 16384), (16384, 4096)], (2, 4), P("a"), P(None, "b")),
-        (lambda x: jnp.sort(x, 0).sum(1), [(8192, 8192)], (3, 2), P("b"), P()),
+        (lambda x: jnp.sort(x, 0).sum(1), [(8192, 6144)], (3, 2), P("b"), P()),
         (lambda x, w: (x @ w).T, [(8192, 8192), (8192, 64)], (2, 2, 2), P("c", "a"), P("b")),
     ],
 )
@@ -57,6 +57,7 @@ def test_equals_brute_force_on_small_graphs(fn, shapes, sizes, in_specs, out_spe
     plan = step.plan(*(array(*shape) for shape in shapes))
     schedule = plan._schedule
     graph = schedule.graph
+    assert not graph.rewrites  # another form has too many ops to try every plan
 
     def open_to(node):
         if node.role != "op":
