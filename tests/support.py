@@ -26,6 +26,12 @@ def held_bytes(lowered):
     return held - m.alias_size_in_bytes
 
 
+needs_triton = pytest.mark.skipif(
+    jax.__version_info__ >= (0, 12, 2),
+    reason="JAX has no Triton back end for Pallas since 0.12.2",
+)
+
+
 def import_nnx():
     """Flax reaches into JAX, so for a while after a release of JAX it may fail to import."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -181,6 +181,11 @@ class Builder:
 
     def _read_jit(self, eqn: JaxprEqn, operands: list[Value], origin: Origin) -> list[Value]:
         params = eqn.params
+        if params["compiler_options_kvs"]:
+            raise AutoparError(
+                f"The jit at {origin.source} has compiler_options, which XLA takes only for a "
+                "whole program. Give them to parallelize, as compiler_options=."
+            )
 
         def placed(side: str, values: Sequence[Value]) -> list[Value]:
             what = f"jit's {side}_shardings"

@@ -23,7 +23,7 @@ def test_a_binding_limit_holds_as_compiled(name):
 
 def test_a_limit_that_only_the_forecast_meets_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "_compiled_bytes", lambda made: 100 * made.plan.peak_bytes)
-    step, args, _ = limited("spectral", make_mesh(d=8))
+    step, args, _ = limited("mlp", make_mesh(d=8))
     with pytest.raises(ap.AutoparError, match="smallest peak reached, as compiled"):
         step.plan(*args)
 

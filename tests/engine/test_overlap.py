@@ -214,7 +214,7 @@ def rings(plan):
 
 def test_a_collective_matmul_is_taken_only_where_it_pays():
     def plan(tokens, hardware="h100"):
-        shapes = (2, 8192, 32768), (2, 32768, 8192), (2, tokens, 8192)
+        shapes = (2, 8192, 36864), (2, 36864, 8192), (2, tokens, 8192)
         up, down, x = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
         step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)))
         return step.plan((up, down), x)

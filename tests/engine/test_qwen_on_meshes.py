@@ -14,7 +14,7 @@ from autopar.models import qwen2_vl as qwen
 from autopar.models.qwen2_vl import vision
 from benchmarks.decoder import ADAM, with_adam
 from tests.models.fixtures import TINY, reference, reference_inputs
-from tests.support import make_mesh, sent_bytes
+from tests.support import make_mesh, needs_triton, sent_bytes
 
 CHECK = {"through": "expand", "op": "flash_attn_unpadded"}
 QUICK_COMPILE = {"xla_backend_optimization_level": 0}
@@ -101,7 +101,10 @@ def test_without_its_rule_the_expand_is_blamed():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize(("hardware", "call"), [("h100", "triton"), ("v5p", "tpu_custom_call")])
+@pytest.mark.parametrize(
+    ("hardware", "call"),
+    [pytest.param("h100", "triton", marks=needs_triton), ("v5p", "tpu_custom_call")],
+)
 def test_the_whole_step_lowers_for_accelerators_with_their_kernels(hardware, call):
     step, args, specs = abstract_step("2b", 8, 1024, 1024, remat=True, dtype=jnp.bfloat16)
     mesh = AbstractMesh((4, 2), ("data", "model"))

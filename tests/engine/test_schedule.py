@@ -151,7 +151,7 @@ def test_the_ir_can_be_printed_after_any_pass(monkeypatch, capsys):
     step, args = fsdp(memory_limit="min")
     step.plan(*args)
     stages = dict(re.findall(r"(?s)== after (\w+)\n(.*?)(?=== after|\Z)", capsys.readouterr().err))
-    assert list(stages)[:2] == ["trace", "rewrites"] and "= tanh(" in stages["trace"]
+    assert list(stages)[:2] == ["trace", "inlining"] and "= tanh(" in stages["trace"]
     assert "= hold(" in stages["search"] and "all-gather[d]" in stages["reshards"]
     assert stages["reshards"].count("= barrier(") == 0 < stages["barriers"].count("= barrier(")
     monkeypatch.setenv("AUTOPAR_PRINT_AFTER", "bucket")

@@ -17,11 +17,11 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar import ops
-from autopar.ops.attention import choice, cudnn, kernels, triton
+from autopar.ops.attention import choice, cudnn, kernels
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
 from tests.rules.random_rings import keys_stay_split_over
-from tests.support import make_mesh
+from tests.support import make_mesh, needs_triton
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
@@ -109,10 +109,11 @@ def stand_in(gpu, monkeypatch):
         monkeypatch.setattr(f"{JAX_CUDNN}._dot_product_attention_{name}_p.bind", bind)
     monkeypatch.setattr(kernels, "_target", lambda *_: choice.target_of("cuda"))
     monkeypatch.setattr(choice, "_try_lowering", lambda *_: None)
-    monkeypatch.setattr(
-        triton, "forward", lambda q, *_, **__: (q * np.nan, jnp.float32(q[..., 0] * np.nan))
+    triton = SimpleNamespace(
+        forward=lambda q, *_, **__: (q * np.nan, jnp.float32(q[..., 0] * np.nan)),
+        backward=lambda *xs, **_: tuple(x * np.nan for x in xs[:3]),
     )
-    monkeypatch.setattr(triton, "backward", lambda *xs, **_: tuple(x * np.nan for x in xs[:3]))
+    monkeypatch.setattr(ops.attention, "triton", triton, raising=False)
 
 
 def operands(batch, tq, tk, dim=8):
@@ -187,19 +188,21 @@ def test_dense_attention_lowers_to_cudnn_alone(gpu):
 
 
 def test_segments_need_no_triton(gpu, monkeypatch):
-    monkeypatch.delattr(ops.attention, "triton")
-    monkeypatch.setitem(sys.modules, triton.__name__, None)
+    monkeypatch.delattr(ops.attention, "triton", raising=False)
+    monkeypatch.setitem(sys.modules, "autopar.ops.attention.triton", None)
     with jax.numpy_dtype_promotion("strict"), jax.enable_x64():
         text = lowered(ids=True)
     assert calls(text) == [1, 1, 0] and text.count("max_seg_per_batch\\22: 2") == 2
 
 
+@needs_triton
 def test_without_cudnn_triton_runs_and_says_why(gpu, monkeypatch):
     monkeypatch.delattr(f"{JAX_CUDNN}.check_cudnn_version")
     with pytest.warns(ap.AutoparWarning, match="the pallas kernel.*cannot lower the cudnn kernel"):
         assert calls(lowered(ids=True)) == [0, 0, 3]
 
 
+@needs_triton
 def test_without_the_packed_form_segments_go_one_at_a_time(gpu, monkeypatch):
     monkeypatch.setattr(cudnn, "packed_form", lambda: {}["cudnn_dot_product_attention"])
     with pytest.warns(ap.AutoparWarning, match="one segment at a time.*KeyError"):
@@ -210,8 +213,10 @@ def test_without_the_packed_form_segments_go_one_at_a_time(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "kernel"),
     [
-        ("NVIDIA H100", "cudnn (pallas for rows of over 8 segments)"),
-        ("NVIDIA A100", "pallas (cudnn on a live GPU)"),
+        pytest.param(
+            "NVIDIA H100", "cudnn (pallas for rows of over 8 segments)", marks=needs_triton
+        ),
+        pytest.param("NVIDIA A100", "pallas (cudnn on a live GPU)", marks=needs_triton),
         ("Tesla T4", "blockwise (the GPU kernels need compute capability 8.0)"),
     ],
 )

@@ -1,5 +1,6 @@
 """The accelerator kernels, as far as a CPU can check them: interpreted values, and lowering."""
 
+import importlib
 import sys
 from functools import cache, partial
 
@@ -13,13 +14,25 @@ from jax.sharding import PartitionSpec as P
 
 from autopar import AutoparWarning, ops
 from autopar.ops import attention
-from autopar.ops.attention import blockwise, choice, kernel_for, mask_of, splash, triton
+from autopar.ops.attention import blockwise, choice, kernel_for, mask_of, splash
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit
+from tests.support import needs_triton
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
-PALLAS = [partial(f, interpret=True) for f in (triton.forward, triton.backward)]
+TRITON = "autopar.ops.attention.triton"
+
+
+def in_pallas(name, *operands, **params):
+    return getattr(importlib.import_module(TRITON), name)(*operands, **params, interpret=True)
+
+
+def with_triton(*values, **options):
+    return pytest.param(*values, **options, marks=needs_triton)
+
+
+PALLAS = [partial(in_pallas, name) for name in ("forward", "backward")]
 SPLASH = [partial(f, interpret=True) for f in (splash.forward, splash.backward)]
 BLOCKWISE = blockwise.forward, blockwise.backward
 # Segments that are empty on one side, longer on either side, and followed by padding.
@@ -69,10 +82,10 @@ def check(kernel, qkv, op, mask_operands, seen, causal, chunks):
 @pytest.mark.parametrize(
     ("kernel", "dim", "dtype", "causal", "chunks"),
     [
-        pytest.param(PALLAS, 80, np.float32, True, 2, id="pallas-80-causal-chunks"),
-        pytest.param(PALLAS, 64, jnp.bfloat16, False, 1, id="pallas-64-bf16"),
-        pytest.param(PALLAS, 128, jnp.bfloat16, True, 1, id="pallas-128-bf16-causal"),
-        pytest.param(PALLAS, 12, np.float32, False, 1, id="pallas-12"),
+        with_triton(PALLAS, 80, np.float32, True, 2, id="pallas-80-causal-chunks"),
+        with_triton(PALLAS, 64, jnp.bfloat16, False, 1, id="pallas-64-bf16"),
+        with_triton(PALLAS, 128, jnp.bfloat16, True, 1, id="pallas-128-bf16-causal"),
+        with_triton(PALLAS, 12, np.float32, False, 1, id="pallas-12"),
         pytest.param(SPLASH, 80, np.float32, False, 2, id="splash-80-chunks"),
         pytest.param(SPLASH, 64, jnp.bfloat16, True, 1, id="splash-64-bf16-causal"),
         pytest.param((attention.forward, attention.backward), 8, np.float32, True, 2, id="ring"),
@@ -101,7 +114,7 @@ def test_splash_skips_blocks_between_scattered_segments(size, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kernel", [PALLAS, SPLASH, BLOCKWISE], ids=["pallas", "splash", "blockwise"]
+    "kernel", [with_triton(PALLAS), SPLASH, BLOCKWISE], ids=["pallas", "splash", "blockwise"]
 )
 def test_masked_blocks_are_never_read(kernel, small_blocks):
     """A block that was computed and then masked would spread its NaN, as 0 * NaN."""
@@ -137,15 +150,16 @@ def lowered(f, platform, dim=80, dtype=jnp.bfloat16, sharding=None):
 
 CALLS = {"cuda": "@__gpu$xla.gpu.triton(", "tpu": "@tpu_custom_call("}
 KERNELS = {"cuda": 3, "tpu": 2}
+PLATFORMS = [with_triton("cuda"), "tpu"]
 
 
-@pytest.mark.parametrize("platform", CALLS)
+@pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(("f", "dim"), [(packed, 80), (causal_attention, 128)])
 def test_one_kernel_forward_and_one_or_two_backward(platform, f, dim):
     assert lowered(f, platform, dim).count(CALLS[platform]) == KERNELS[platform]
 
 
-@pytest.mark.parametrize("platform", CALLS)
+@pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(("kind", "check_vma"), [(AxisType.Auto, False), (AxisType.Explicit, True)])
 def test_kernels_lower_inside_shard_map_on_an_abstract_mesh(platform, kind, check_vma):
     mesh, spec = AbstractMesh((2, 2), ("x", "y"), (kind, kind)), P("x", None, "y")
@@ -155,7 +169,7 @@ def test_kernels_lower_inside_shard_map_on_an_abstract_mesh(platform, kind, chec
     assert text.count(CALLS[platform]) == KERNELS[platform]
 
 
-@pytest.mark.parametrize("platform", CALLS)
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_kernels_lower_under_a_mesh_that_is_set(platform):
     mesh = jax.make_mesh((2,), ("x",))
     f = jax.shard_map(packed, in_specs=P("x"), out_specs=P("x"))
@@ -171,7 +185,7 @@ SPLIT = NamedSharding(AbstractMesh((2,), ("x",), (AxisType.Auto,)), P("x"))
     ("f", "platform", "options", "reason"),
     [
         (packed, "cuda", {"dim": 256}, "head dims up to 128, not 256"),
-        (packed, "cuda", {"sharding": SPLIT}, "use parallelize or shard_map"),
+        with_triton(packed, "cuda", {"sharding": SPLIT}, "use parallelize or shard_map"),
         (packed, "tpu", {"dtype": jnp.float16}, "not float16"),
     ],
 )
@@ -181,8 +195,8 @@ def test_a_case_that_a_kernel_cannot_take_falls_back_and_says_why(f, platform, o
 
 
 def remove_triton(monkeypatch):
-    monkeypatch.delattr(attention, "triton")
-    monkeypatch.setitem(sys.modules, triton.__name__, None)
+    monkeypatch.delattr(attention, "triton", raising=False)
+    monkeypatch.setitem(sys.modules, TRITON, None)
 
 
 def remove_splash(monkeypatch):
@@ -193,12 +207,12 @@ def break_lowering(monkeypatch):
     """The backward kernel still traces, but holds a primitive that nothing lowers."""
     unknown = Primitive("unknown")
     unknown.def_abstract_eval(lambda x: x)
-    monkeypatch.setattr(triton, "backward", lambda *xs, **_: [unknown.bind(x) for x in xs[:3]])
+    monkeypatch.setattr(f"{TRITON}.backward", lambda *xs, **_: [unknown.bind(x) for x in xs[:3]])
 
 
 @pytest.mark.parametrize(
     ("platform", "damage"),
-    [("cuda", remove_triton), ("cuda", break_lowering), ("tpu", remove_splash)],
+    [("cuda", remove_triton), with_triton("cuda", break_lowering), ("tpu", remove_splash)],
 )
 def test_a_back_end_that_is_gone_falls_back_and_says_so(platform, damage, monkeypatch):
     damage(monkeypatch)
@@ -228,10 +242,15 @@ def test_splash_does_not_run_forward_again_for_the_gradient():
     assert str(jax.make_jaxpr(gradients)(normal(2, TQ, 1, 64))).count("pallas_call[") == 1
 
 
+@needs_triton
+def test_kernel_for_a_gpu_that_is_not_at_hand():
+    given, causal = [*operands(64, jnp.bfloat16), CU_Q, CU_K], {"scale": 1.0, "causal": True}
+    assert kernel_for("cuda", "flash_attn_unpadded", given, causal) == ("pallas", None)
+
+
 def test_kernel_for():
     qkv, cu, causal = operands(64, jnp.bfloat16), [CU_Q, CU_K], {"scale": 1.0, "causal": True}
     assert kernel_for("cpu", "flash_attention", qkv, causal) == ("blockwise", None)
-    assert kernel_for("cuda", "flash_attn_unpadded", qkv + cu, causal) == ("pallas", None)
     assert kernel_for("tpu", "flash_attention", qkv, causal) == ("splash", None)
     assert kernel_for("tpu", "flash_attn_unpadded", qkv + cu, causal) == ("splash", None)
     name, reason = kernel_for("tpu", "masked_attention", qkv + cu * 2, causal)

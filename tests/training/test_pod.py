@@ -1,5 +1,6 @@
 """`autopar finetune` as 2 processes of 4 devices, killed and resumed."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -39,7 +40,8 @@ def test_a_host_dies_in_a_save_and_one_host_resumes_with_the_losses_of_one_devic
     pod.wait_until(lambda: is_saving(job, 4))
     pod.each[1].kill()
     pod.finish(None, -signal.SIGKILL)
-    assert "another has died" in pod.output(0)
+    # A collective fails at once. If the host waits for the save instead, JAX's heartbeat ends it.
+    assert re.search("another has died|tasks have crashed", pod.output(0))
     assert saved_steps(job) == [2] and len(metrics(job)) == 4
 
     on_two_hosts, job = losses(job), replace(job, merge=1, steps=6, checkpoint_every=100)
