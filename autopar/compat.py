@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -63,6 +64,14 @@ def lowering_functions(primitive: Primitive) -> dict[str, Callable[..., Any] | N
     found = {name: function(t[primitive].rule) for name, t in tables.items() if primitive in t}
     # A high-level primitive, which JAX fails to expand where it lies in a linear solver.
     return found or {"default": getattr(primitive, "to_lojax", None)}
+
+
+def no_mesh_is_set() -> AbstractContextManager[None]:
+    """Hides the devices of `jax.set_mesh`, on which JAX 0.12.2 lays any shard_map that it lowers.
+    `jax.set_mesh(None)` is refused during lowering."""
+    from jax._src import mesh, sharding_impls  # noqa: TID251
+
+    return sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh)
 
 
 def open_jaxpr(closed: Any) -> tuple[Any, list[Any]]:

@@ -51,7 +51,7 @@ def rows_by_their_matrix(
     tiles = _Tiles(sizes, x.shape[along], is_sparse)
 
     def matrix(group: Array | int) -> Array:
-        return lax.dynamic_index_in_dim(y, group, groups, keepdims=False)
+        return jnp.asarray(lax.dynamic_index_in_dim(y, group, groups, keepdims=False))
 
     def step(tile: Array, result: Array) -> Array:
         group, first, own = tiles.at(tile)
@@ -77,7 +77,8 @@ def sum_for_each_group(
             (tiles.of(array, first, dim), dim) for array, dim in zip((x, y), dims, strict=True)
         ]
         term = multiply(*(_where(own, dim, part, jnp.zeros_like(part)) for part, dim in parts))
-        return lax.dynamic_update_index_in_dim(sums, sums[group] + term.astype(wide), group, 0)
+        total = sums[group] + term.astype(wide)
+        return jnp.asarray(lax.dynamic_update_index_in_dim(sums, total, group, 0))
 
     sums: Array = lax.fori_loop(0, tiles.count, step, jnp.zeros((len(sizes), *like.shape), wide))
     return sums.astype(like.dtype)

@@ -17,7 +17,7 @@ from autopar.schedule import prefetch
 from autopar.schedule.ir import Barrier, is_heavy, map_blocks, moves_of, regions_of
 from autopar.schedule.printing import format_schedule
 from autopar.schedule.verifier import verify
-from autopar.search import strategies
+from autopar.search import strategies, variants
 from tests.support import floats, make_mesh, sent_bytes
 
 HIDING = "xla_gpu_enable_latency_hiding_scheduler"
@@ -212,9 +212,11 @@ def rings(plan):
     return [ring for body in bodies(plan) for ring in body.rings()]
 
 
-def test_a_collective_matmul_is_taken_only_where_it_pays():
+def test_a_collective_matmul_is_taken_only_where_it_pays(monkeypatch):
+    monkeypatch.delitem(variants.PROPOSERS, "sub-axes")  # which would leave less to hide
+
     def plan(tokens, hardware="h100"):
-        shapes = (2, 8192, 36864), (2, 36864, 8192), (2, tokens, 8192)
+        shapes = (2, 8192, 32768), (2, 32768, 8192), (2, tokens, 8192)
         up, down, x = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
         step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)))
         return step.plan((up, down), x)

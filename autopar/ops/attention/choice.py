@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, PartitionSpec, use_abstract_mesh
 
+from autopar import compat
 from autopar.ops.attention import blockwise, cudnn, splash
 from autopar.ops.attention.call import Call, round_up
 from autopar.ops.attention.mask import Mask
@@ -176,7 +177,8 @@ def one_device(target: Target) -> Iterator[Callable[..., Any]]:
         (1,) * len(names), names, (AxisType.Auto,) * len(names), abstract_device=device
     )
     whole = PartitionSpec()
-    with use_abstract_mesh(AbstractMesh((), ())), use_abstract_mesh(one):  # Only so may it shrink.
+    no_mesh = use_abstract_mesh(AbstractMesh((), ()))  # Only so may it shrink.
+    with compat.no_mesh_is_set(), no_mesh, use_abstract_mesh(one):
         yield partial(jax.shard_map, in_specs=whole, out_specs=whole, check_vma=False)
 
 
