@@ -446,7 +446,7 @@ def steps_of(node):
     return list(dict.fromkeys(filter(None, steps)))
 
 
-NO_CODE_OF_THEIR_OWN = ("casts_and_broadcasting_operands", "products")
+NO_CODE_OF_THEIR_OWN = ("casts_and_broadcasting_operands", "eigenvalues", "products")
 
 
 @pytest.mark.slow
