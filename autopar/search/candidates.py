@@ -38,7 +38,10 @@ class Candidates:
     def choices(
         self, node: Node, roles: Roles, moving: Axes, current: Choice | None
     ) -> tuple[Choice, ...]:
-        """The valid choices in which only the `moving` axes have other roles than in `current`."""
+        """The valid choices in which only the `moving` axes have other roles than in `current`.
+
+        `current` is one of them, unless it leaves idle a required axis that the others use.
+        """
         held = tuple(
             (axis, slot)
             for slot, axes in enumerate(current or ())
@@ -50,11 +53,14 @@ class Candidates:
             found = self._pinned(node, roles) or self._valid(
                 node, self._all(node, roles, moving, held)
             )
-            used = [len({*split_axes(node.signature, c)} & {*roles.required}) for c in found]
+            used = [_required_in_use(node, roles, choice) for choice in found]
             most = max(used, default=0)
             self._listed[key] = tuple(c for c, n in zip(found, used, strict=True) if n == most)
         listed = self._listed[key]
-        return listed if current is None or current in listed else (*listed, current)
+        if current is None or current in listed:
+            return listed
+        least = _required_in_use(node, roles, listed[0]) if listed else 0
+        return (*listed, current) if _required_in_use(node, roles, current) >= least else listed
 
     def options(self, node: Node, choices: tuple[Choice, ...]) -> Options:
         key = (node.kind, choices)
@@ -117,6 +123,10 @@ class Candidates:
             if site and (allows is None or allows(site)):
                 self._priced[key] = site.placement, self.objective.of_node(node, site)
         return self._priced[key]
+
+
+def _required_in_use(node: Node, roles: Roles, choice: Choice) -> int:
+    return len({*split_axes(node.signature, choice)} & {*roles.required})
 
 
 def _slots(node: Node) -> int:

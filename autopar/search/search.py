@@ -85,6 +85,10 @@ class Search:
                 self.candidates.choices(node, roles, axes, choice)
                 for node, roles, choice in zip(self._leaders, self._roles, held, strict=True)
             ]
+            if any(
+                old is not None and old not in new for old, new in zip(held, domains, strict=True)
+            ):
+                energy = math.inf  # the last answer left a required axis idle, so it sets no bar
             problem, weights = self._problem(domains), self._weights(domains, scarce or {})
             plain = dict(problem.costs)
             problem.costs.update({d: plain[d] + price * weight for d, weight in weights.items()})

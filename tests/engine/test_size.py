@@ -14,6 +14,7 @@ from autopar.search.folding import can_be_exact
 from autopar.search.roles import any_roles
 from autopar.search.search import Search
 from autopar.search.solution import Solution
+from autopar.spmd.placement import split_axes
 from tests.engine.limited import array, mlp
 
 GRID = AbstractMesh((2, 4), ("data", "model"))
@@ -77,3 +78,14 @@ def test_many_mesh_axes_all_find_work(axes):
     one = ap.parallelize(jax.grad(mlp), AbstractMesh((1,), ("a",)))
     alone = one.plan([(array(8192, 8192),) * 2], array(2**17, 8192)).summary()["compute_seconds"]
     assert plan.summary()["compute_seconds"] < 1.2 * alone / 2**axes
+
+
+def test_axes_that_take_turns_all_split_the_matmuls_that_they_reach():
+    """Gathering this small batch and repeating the work would send fewer bytes."""
+    mesh = AbstractMesh((2,) * 5, tuple("abcde"))
+    specs = P(), P(mesh.axis_names)
+    step = ap.parallelize(jax.grad(mlp), mesh, specs, out_specs=P(), strategy="propagate")
+    schedule = step.plan([(array(256, 256), array(256, 256))], array(32, 256))._schedule
+    for node, placement in zip(schedule.graph.nodes, schedule.placements, strict=True):
+        if node.signature.flops:
+            assert {*split_axes(node.signature, placement.choice)} == {*mesh.axis_names}
