@@ -45,10 +45,11 @@ $(VENV)/dev.installed: $(VENV)/core.installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@
 
+# JAX 0.12.2 has no Triton, so none of the GPU kernels compiles there without a GPU.
 # libtpu exists only for Linux on x86-64, and not every package index carries it.
 $(VENV)-compilers/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-compilers
-	$(COMPILERS) -m pip install --quiet --disable-pip-version-check --editable '.[cuda]' pytest pytest-xdist
+	$(COMPILERS) -m pip install --quiet --disable-pip-version-check --editable '.[cuda]' 'jax<0.12.2' pytest pytest-xdist
 	$(COMPILERS) -m pip install --quiet --disable-pip-version-check "jax[tpu]==$$($(COMPILERS) -c 'import jax; print(jax.__version__)')" \
 		|| echo "The TPU compiler could not be installed. Everything that needs it will be skipped."
 	touch $@
