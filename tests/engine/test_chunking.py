@@ -5,96 +5,22 @@ import json
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.cost.machine import Machine
-from autopar.layouts.mesh import MeshShape
-from autopar.layouts.specs import read_pin
-from autopar.lowering.dist2dense import dist2dense
 from autopar.models import qwen2_vl as qwen
 from autopar.passes import chunking
-from autopar.passes.chunking.shares import Cut, cut_step
 from autopar.passes.recomputation.policy import Policies
 from autopar.passes.recomputation.rewrite import recompute
-from autopar.passes.simplify import simplify
 from autopar.program.printing import format_program
-from autopar.program.trace import trace
-from autopar.progress import planning_progress
-from autopar.rules import FAMILIES
 from autopar.schedule.ir import moves_of, regions_of
-from autopar.search import strategies
-from autopar.search.economies import Budget
-from autopar.spmd.graph import Boundary, Graph
 from autopar.training.step import Recipe
-from tests.models.fixtures import TINY, quick_jit, reference_inputs
-from tests.rules.table import TABLE
-from tests.support import floats, ints, make_mesh
-
-
-class Case:
-    """A function as a Program, which tests transform and then plan or run."""
-
-    def __init__(self, fn, *args, mesh=None, split=()):
-        """The first dimension of the arguments in `split` is split over `data`."""
-        self.fn, self.args, self.mesh = fn, args, mesh or make_mesh(data=2)
-        self.shape = MeshShape.of(self.mesh)
-        self.leaves, tree = jax.tree.flatten(args)
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves]
-        self.traced = trace(lambda *xs: fn(*tree.unflatten(xs)), types, self.mesh)
-        self.program = self.traced.program
-        simplify(self.program, ap.RULES, self.shape, {})
-        homes = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
-        specs = [P("data") if home in split else P() for home in homes]
-        self.pins = {i: read_pin(s, types[i].shape, self.shape, "") for i, s in enumerate(specs)}
-
-    def loops(self):
-        return chunking.Loops(self.program, ap.RULES)
-
-    def values(self, *shape):
-        return [y for op in self.program.walk() for y in op.results if y.shape == shape]
-
-    def cut(self, *loops):
-        self.program = chunking.run_all_in_pieces(self.program, ap.RULES, self.shape, loops)
-        return self
-
-    def micro_batch(self, pieces):
-        (loop,) = self.loops().micro_batches()
-        return self.cut((loop, pieces))
-
-    def cut_around(self, shape, dim, pieces):
-        """Every loop that holds a value of this shape in pieces of this dimension."""
-        loops, found = self.loops(), []
-        for value in self.values(*shape):
-            if not any(value in loop.shrinks for loop in found):
-                found += [loop for loop in loops.around(value) if loop.shrinks[value] == dim]
-        self.cut(*((loop, pieces) for loop in found))
-        return found
-
-    def plan(self, strategy="propagate"):
-        machine = Machine(ap.Hardware.preset("h100"), self.mesh)
-        graph = Graph(self.program, Boundary(self.pins), ap.RULES, self.shape)
-        with planning_progress() as progress:
-            return strategies.choose(strategy, graph, machine, Budget(np.inf, False), progress)
-
-    @functools.cached_property
-    def want(self):
-        return jax.tree.leaves(quick_jit(self.fn)(*self.args))
-
-    def run(self):
-        run = quick_jit(dist2dense(self.plan().schedule, self.mesh))
-        return run(*self.leaves, *self.traced.captured)
-
-    def check(self, tolerance=1e-5):
-        for got, want in zip(self.run(), self.want, strict=True):
-            assert got.dtype == want.dtype
-            got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * np.abs(want).max())
-
+from tests.engine.chunked import Case, dropout
+from tests.models.fixtures import TINY, reference_inputs
+from tests.support import floats, ints
 
 BATCH, SEQ, WIDTH, HEADS, KV, HEAD, VOCAB, LAYERS = 8, 24, 8, 4, 2, 4, 320, 2
 LOGITS = (BATCH, SEQ, VOCAB)
@@ -293,10 +219,6 @@ def mlp(between, scanned=False):
     )
 
 
-def dropout(x, key):
-    return jnp.where(jax.random.bernoulli(key, 0.7, x.shape), x / 0.7, 0)
-
-
 @pytest.mark.parametrize("scanned", [False, True])
 def test_dropout_draws_one_devices_bits_a_piece_at_a_time(scanned):
     case = mlp(dropout, scanned).micro_batch(4)
@@ -348,136 +270,3 @@ def test_carries_that_start_from_something_count_it_once():
     case = Case(fn, floats(6, 6), floats(16, 6), jax.random.key(0), floats(6), split=(1,))
     assert not case.micro_batch(4).values(16, 6)
     case.check()
-
-
-def _flat(x, w):
-    return jnp.tanh(x.reshape(-1, 6) @ w).reshape(x.shape)
-
-
-def _summing_scan(x, w):
-    def step(carry, scale):
-        y = jnp.tanh(carry @ w) * scale
-        return y, y.sum()
-
-    return lax.scan(step, x, jnp.arange(1.0, 3.0))[0]
-
-
-_own = ap.custom_op("b s k, k n -> b s n", name="own")(lambda x, w: x @ w)
-# Each takes and gives [8, 4, 6], and treats every row of the batch alone.
-PARTS = [
-    _flat,
-    _summing_scan,
-    _own,
-    lambda x, w: jax.nn.softmax(x @ w),
-    lambda x, w: x * lax.broadcasted_iota(jnp.float32, x.shape, 0) / 8,
-    lambda x, w: x + jnp.arange(32.0).reshape(8, 4, 1) / 32,
-    lambda x, w: dropout(x.reshape(32, 6), jax.random.key(1)).reshape(x.shape),
-    lambda x, w: jnp.concatenate([x[..., 2:], -x[..., :2]], -1) + jnp.roll(x, 1, 1),
-    lambda x, w: jnp.take_along_axis(x, jnp.argsort(x, 1), 1),
-    lambda x, w: x + w[jnp.argmax(x, -1)],
-    lambda x, w: lax.cond(w[0, 0] > 0, lambda: x @ w, lambda: dropout(x, jax.random.key(2))),
-    lambda x, w: lax.cond(w[0, 0] < 0, lambda: x @ w, lambda: x * w[1]),
-    lambda x, w: jax.checkpoint(_flat)(x, w),
-    lambda x, w: lax.conv_general_dilated(
-        x, jnp.stack([w, w.T]), [1], "SAME", dimension_numbers=("NWC", "WIO", "NWC")
-    ),
-    lambda x, w: jnp.cumsum(x, 1) * lax.top_k(x, 2)[0][..., 1:],
-    lambda x, w: lax.dynamic_update_slice_in_dim(x, jnp.sin(x[:, :2]), jnp.argmax(w[0]) % 2, 1),
-    lambda x, w: jnp.tile(x[:, ::2], (1, 2, 1)),
-    lambda x, w: jax.nn.softmax(x @ x.mT) @ x,
-]
-# And these do not.
-MIXING = [
-    lambda x, w: x - x.mean(0),
-    lambda x, w: x + x[::-1],
-    lambda x, w: x.reshape(4, 8, 6).swapaxes(0, 1),
-    lambda x, w: x * lax.dynamic_slice_in_dim(x, jnp.argmax(w[0]), 1),
-    lambda x, w: lax.scan(lambda c, row: (c + row @ w, c), x[0], x)[1],
-]
-
-
-@pytest.mark.parametrize("seed", range(9))
-def test_any_loop_of_a_random_program_keeps_its_values(seed):
-    rng = np.random.default_rng(seed)
-    mixes = seed % 3 == 2
-    parts = [
-        *(PARTS[i % len(PARTS)] for i in (2 * seed, 2 * seed + 1)),
-        rng.choice(MIXING if mixes else PARTS),
-    ]
-    rng.shuffle(parts)
-
-    def loss(w, x):
-        x = x @ w
-        for part in parts:
-            x = part(x, w)
-        y = jnp.tanh(x @ w)
-        return (y**2).mean() + 0.1 * (w**2).sum(), (y.max(), y.sum(-1), (y > 0).sum())
-
-    case = Case(
-        jax.value_and_grad(loss, (0, 1), has_aux=True),
-        floats(6, 6, seed=seed) / 3,
-        floats(8, 4, 6),
-        split=(1,),
-    )
-    whole = [loop for loop in case.loops().micro_batches() if loop.key == (1, 0)]
-    assert whole or mixes
-    if whole:
-        case.cut((whole[0], 2))
-    for _ in range(3):
-        loops = case.loops()
-        values = [y for op in case.program.walk() for y in op.results if y.ndim]
-        found = [loop for y in rng.choice(values, 20) for loop in loops.around(y)]
-        loop = max(found, key=lambda loop: len(loop.ops), default=None)
-        if loop:
-            case.cut(
-                (
-                    loop,
-                    rng.choice([n for n in range(2, loop.size + 1) if loop.size % n == 0]).item(),
-                )
-            )
-    case.check(1e-4)
-
-
-def steps_of(node):
-    """One for each factor along which the node can run in pieces."""
-    shapes = enumerate(node.signature.shapes)
-    cuts = [(i, Cut(dim, s)) for i, shape in shapes for dim in range(len(shape)) for s in (1, 2, 3)]
-    steps = (cut_step(node, array, cut, ap.RULES) for array, cut in cuts)
-    return list(dict.fromkeys(filter(None, steps)))
-
-
-NO_CODE_OF_THEIR_OWN = ("casts_and_broadcasting_operands", "eigenvalues", "products")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in TABLE if name not in NO_CODE_OF_THEIR_OWN])
-def test_each_rule_is_right_about_the_rows_that_its_op_can_run_on(name):
-    """Every op that has per-device code of its own becomes a loop alone."""
-    fn, args, family = TABLE[name]
-    case = Case(fn, *args, mesh=make_mesh(data=1))
-    whole, want = case.program, case.run()
-    nodes = Graph(whole, Boundary(), ap.RULES, case.shape).nodes
-    ours = (
-        n for n in nodes if n.traits.local and n.op.name in FAMILIES[family] and n.op in whole.ops
-    )
-    choices = {node.op: steps for node in ours if (steps := steps_of(node))}
-    for turn in range(min(max(map(len, choices.values())), 3)):
-        loops = []
-        for op, steps in choices.items():
-            step = steps[(turn * len(steps) // 3 if len(steps) > 3 else turn) % len(steps)]
-            made = dict(zip(op.results, step.results, strict=True))
-            wanted = {(op, i): share for i, share in enumerate(step.operands)}
-            counted = frozenset([op] if step.by_position else [])
-            loop = chunking.Loop(
-                (), step.size, {}, op.origin, whole, (op,), tuple(made), made, wanted, counted
-            )
-            loops.append((loop, next(n for n in range(2, step.size + 1) if step.size % n == 0)))
-        case.program = whole
-        for got, expected in zip(case.cut(*loops).run(), want, strict=True):
-            if jnp.issubdtype(got.dtype, jnp.inexact):
-                slack = 100 * float(jnp.finfo(got.dtype).eps) if got.itemsize > 2 else 2e-2
-                np.testing.assert_allclose(
-                    np.complex128(got), np.complex128(expected), rtol=slack, atol=slack
-                )
-            else:
-                assert (got == expected).all()
