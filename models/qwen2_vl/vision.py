@@ -11,9 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from autopar import ops
-from autopar.models.qwen2_vl.batch import Batch
-from autopar.models.qwen2_vl.config import VisionConfig
-from autopar.models.qwen2_vl.layers import (
+from autopar.models.common.batch import Batch
+from autopar.models.common.config import VisionConfig
+from autopar.models.common.layers import (
     frequencies,
     layer_norm,
     linear,
@@ -21,7 +21,7 @@ from autopar.models.qwen2_vl.layers import (
     rotate,
     scan_layers,
 )
-from autopar.models.qwen2_vl.weights import Params
+from autopar.models.common.weights import Params
 
 
 def encode_patches(

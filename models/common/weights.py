@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl.config import Config
+from autopar.models.common.config import Config
 
 Params = dict[str, Any]
 MeshAxes = str | tuple[str, ...] | None
@@ -84,6 +84,21 @@ class Weight:
     def to_stored(self, layer: NDArray[Any]) -> NDArray[Any]:
         order = [list(self.sizes).index(axis) for axis in self.stored_order]
         return layer.transpose(order).reshape(self.stored_shape)
+
+
+@dataclass(frozen=True)
+class LazyLeaf:
+    """A leaf of params that stays on disk, and is read a layer at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[int | None], NDArray[Any]]  # one layer of a stack, or with None the whole
+
+    def __getitem__(self, layer: int) -> NDArray[Any]:
+        return self.read(layer)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.read(None), dtype)
 
 
 def weights(config: Config) -> list[Weight]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from autopar.models.qwen2_vl.weights import Params
+from autopar.models.common.weights import Params
 
 
 def _widen(x: Array) -> Array:

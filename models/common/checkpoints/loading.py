@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
 from autopar.extras import optional_import
-from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.files import (
+from autopar.models.common.checkpoints.files import (
     COMPANIONS,
     CONFIG,
     INDEX,
@@ -29,8 +28,16 @@ from autopar.models.qwen2_vl.files import (
     find_folder,
     read_json,
 )
-from autopar.models.qwen2_vl.hf_config import config_from_hf
-from autopar.models.qwen2_vl.weights import Params, Weight, build_tree, leaves_by_path, weights
+from autopar.models.common.checkpoints.hf_config import config_from_hf
+from autopar.models.common.config import Config
+from autopar.models.common.weights import (
+    LazyLeaf,
+    Params,
+    Weight,
+    build_tree,
+    leaves_by_path,
+    weights,
+)
 
 Tensors = dict[str, Any]  # safetensors' lazy slices, by their published names
 Bounds = tuple[tuple[int, int], ...]
@@ -83,6 +90,26 @@ def load(
         tensors = _open_tensors(folder, open_files)
         _check_tensors(folder, config, tensors)
         return config, build_tree(config, read)
+
+
+@contextmanager
+def open_params(source: PathLike) -> Iterator[tuple[Config, Params]]:
+    """What `load` gives, with a float32 `LazyLeaf` in place of each array."""
+    config, folder = load_config(source), find_folder(source, [INDEX, "*.safetensors"])
+
+    def lazy(weight: Weight) -> LazyLeaf:
+        def read(layer: int | None) -> NDArray[Any]:
+            bounds = tuple((0, size) for size in weight.shape)
+            if layer is None:
+                return _read_part(tensors, weight, bounds, np.float32)
+            return _read_part(tensors, weight, ((layer, layer + 1), *bounds[1:]), np.float32)[0, :]
+
+        return LazyLeaf(weight.shape, np.dtype(np.float32), read)
+
+    with ExitStack() as open_files:
+        tensors = _open_tensors(folder, open_files)
+        _check_tensors(folder, config, tensors)
+        yield config, build_tree(config, lazy)
 
 
 def fingerprint(source: PathLike, *, with_weights: bool = True) -> str:

@@ -5,7 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl.config import Config, TextConfig, VisionConfig
+from autopar.models.common.config import Config, TextConfig, VisionConfig
 
 Json = dict[str, Any]
 

@@ -16,9 +16,9 @@ from urllib.parse import unquote
 from PIL import Image
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl.files import PathLike
-from autopar.models.qwen2_vl.images import Picture
-from autopar.models.qwen2_vl.records import RecordFile
+from autopar.models.common.checkpoints.files import PathLike
+from autopar.models.common.data.images import Picture
+from autopar.models.common.data.records import RecordFile
 
 _ROLES = {
     "system": "system",

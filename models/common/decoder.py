@@ -1,9 +1,10 @@
 """The decoder. Training and cached decoding share it, and differ in how queries meet keys.
 
 In the einsums: b batch, s sequence, m hidden width, h heads, d head dimension, f MLP width,
-v vocabulary.
+v vocabulary, r an adapter's rank.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from autopar.models.qwen2_vl.config import TextConfig
-from autopar.models.qwen2_vl.layers import (
+from autopar.models.common.config import TextConfig
+from autopar.models.common.layers import (
     frequencies,
     linear,
     rms_norm,
@@ -21,7 +22,7 @@ from autopar.models.qwen2_vl.layers import (
     rotate,
     scan_layers,
 )
-from autopar.models.qwen2_vl.weights import Params
+from autopar.models.common.weights import Params
 
 # (q, k, v, this layer's slice of `memory`) -> the attended values
 Attend = Callable[[Array, Array, Array, Any], Array]
@@ -40,37 +41,37 @@ def place_vision_tokens(x: Array, vision_tokens: Array, index: Array) -> Array:
         return jnp.where(index >= 0, placed, x)
 
 
-def decoder(
+def layers(
     config: TextConfig,
     params: Params,
     x: Array,
     positions: Array,
     attend: Attend,
     *,
+    adapter: Params | None = None,
     memory: Any = None,
     keep_keys: bool = False,
     remat: bool = False,
 ) -> tuple[Array, Any]:
     """The last layer's output and, with `keep_keys`, every layer's keys and values."""
 
-    def block(x: Array, sliced: tuple[Params, Any]) -> tuple[Array, Any]:
-        layer, own_memory = sliced
+    def block(x: Array, sliced: tuple[Params, Params, Any]) -> tuple[Array, Any]:
+        layer, low_rank, own_memory = sliced
         with jax.named_scope("block"):
             normed = rms_norm(layer["norm1"], x, config.rms_norm_eps)
             with jax.named_scope("attn"):
-                attn = layer["attn"]
-                q, k, v = (
-                    linear("bsm,mhd->bshd", normed, attn[n], attn[f"{n}_bias"]) for n in "qkv"
-                )
+                project = functools.partial(_project, layer["attn"], low_rank.get("attn", {}))
+                q, k, v = (project(name, "bsm,mhd->bshd", normed) for name in "qkv")
                 q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-                x = x + linear("bshd,hdm->bsm", attend(q, k, v, own_memory), attn["o"])
-            x = x + _mlp(layer["mlp"], rms_norm(layer["norm2"], x, config.rms_norm_eps))
+                x = x + project("o", "bshd,hdm->bsm", attend(q, k, v, own_memory))
+            normed = rms_norm(layer["norm2"], x, config.rms_norm_eps)
+            x = x + _mlp(layer["mlp"], low_rank.get("mlp", {}), normed)
             return x, (k, v) if keep_keys else None
 
     with jax.named_scope("text"):
         by_pair = frequencies(config.head_dim, config.rope_theta)
         cos, sin = rotary(positions, by_pair, config.mrope_section)
-        return scan_layers(block, x, (params["layers"], memory), remat)
+        return scan_layers(block, x, (params["layers"], adapter or {}, memory), remat)
 
 
 def head(config: TextConfig, params: Params, x: Array) -> Array:
@@ -82,7 +83,19 @@ def head(config: TextConfig, params: Params, x: Array) -> Array:
         return jnp.einsum("...m,vm->...v", x, table, preferred_element_type=wide)
 
 
-def _mlp(params: Params, x: Array) -> Array:
+def _mlp(params: Params, low_rank: Params, x: Array) -> Array:
     with jax.named_scope("mlp"):
-        gate, up = (linear("bsm,mf->bsf", x, params[name]) for name in ("gate", "up"))
-        return linear("bsf,fm->bsm", jax.nn.silu(gate) * up, params["down"])
+        project = functools.partial(_project, params, low_rank)
+        gate, up = (project(name, "bsm,mf->bsf", x) for name in ("gate", "up"))
+        return project("down", "bsf,fm->bsm", jax.nn.silu(gate) * up)
+
+
+def _project(params: Params, low_rank: Params, name: str, equation: str, x: Array) -> Array:
+    """One of a layer's matrices, with its bias and its LoRA adapter if it has them."""
+    y = linear(equation, x, params[name], params.get(f"{name}_bias"))
+    if name not in low_rank:
+        return y
+    with jax.named_scope("lora"):
+        inputs, outputs = equation.partition(",")[0][2:], equation.partition("->")[2][2:]
+        narrow = linear(f"bs{inputs},{inputs}r->bsr", x, low_rank[name]["a"])
+        return y + linear(f"bsr,r{outputs}->bs{outputs}", narrow, low_rank[name]["b"])

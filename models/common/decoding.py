@@ -17,11 +17,11 @@ from jax.typing import DTypeLike
 
 from autopar import ops
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl import text
-from autopar.models.qwen2_vl.batch import Batch
-from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.model import hidden_states
-from autopar.models.qwen2_vl.weights import Params
+from autopar.models.common import decoder
+from autopar.models.common.batch import Batch
+from autopar.models.common.config import Config
+from autopar.models.common.model import hidden_states
+from autopar.models.common.weights import Params
 
 Cache = dict[str, Array]
 
@@ -54,7 +54,7 @@ def prefill(
             "position": jnp.max(batch["position_ids"], axis=(1, 2)) + 1,
             "slot": jnp.int32(real.shape[1]),
         }
-    return text.head(config.text, params["text"], hidden), cache
+    return decoder.head(config.text, params["text"], hidden), cache
 
 
 def decode_step(config: Config, params: Params, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
@@ -73,13 +73,13 @@ def decode_step(config: Config, params: Params, cache: Cache, tokens: Array) -> 
     with jax.named_scope("text/cache"):
         ids = jnp.expand_dims(tokens, 1)
         positions = jnp.broadcast_to(cache["position"][:, None, None], (*ids.shape, 3))
-    x = text.embed(params["text"], ids, cache["keys"].dtype)
+    x = decoder.embed(params["text"], ids, cache["keys"].dtype)
     # The loop only reads the cache. Writing all layers at once afterwards can be done in place.
     memory = (cache["keys"], cache["values"])
-    x, (keys, values) = text.decoder(
+    x, (keys, values) = decoder.layers(
         config.text, params["text"], x, positions, attend, memory=memory, keep_keys=True
     )
-    logits = text.head(config.text, params["text"], x)
+    logits = decoder.head(config.text, params["text"], x)
     with jax.named_scope("text/cache"):
         slot, mask = cache["slot"], cache["mask"]
         return jnp.where(slot < mask.shape[1], logits.squeeze(1), jnp.nan), {

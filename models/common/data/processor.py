@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl import images
-from autopar.models.qwen2_vl.batch import Sizes, bucket
-from autopar.models.qwen2_vl.conversations import Conversation, Media, Turn, located, parse_turns
-from autopar.models.qwen2_vl.examples import IGNORED, Example
-from autopar.models.qwen2_vl.files import COMPANIONS, PathLike, find_folder, read_json
-from autopar.models.qwen2_vl.images import ImageSettings, Picture
-from autopar.models.qwen2_vl.loading import load_config
-from autopar.models.qwen2_vl.tokenizer import Tokenizer
+from autopar.models.common.batch import Sizes, bucket
+from autopar.models.common.checkpoints.files import COMPANIONS, PathLike, find_folder, read_json
+from autopar.models.common.checkpoints.loading import load_config
+from autopar.models.common.data import images
+from autopar.models.common.data.conversations import Conversation, Media, Turn, located, parse_turns
+from autopar.models.common.data.images import ImageSettings, Picture
+from autopar.models.common.data.tokenizer import Tokenizer
+from autopar.models.common.examples import IGNORED, Example
 
 _DEFAULT_SYSTEM = Turn("system", ("You are a helpful assistant.",))
 _LONGEST_TOKEN = 256  # in characters; lets a huge text be refused without tokenising it

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl.config import Config
+from autopar.models.common.config import Config
 
 IGNORED = -100
 
@@ -19,6 +19,7 @@ class Patches:
 
     pixel_values: NDArray[Any]  # [time * height * width, patch_dim]
     grid: tuple[int, int, int]  # time, height and width, in patches
+    interval: float = 1.0  # seconds from one step of a video's time to the next
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,10 +19,17 @@ from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
 from autopar.files import sync, write_json
-from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.files import COMPANIONS, CONFIG, INDEX, WEIGHTS, PathLike, find_folder
-from autopar.models.qwen2_vl.hf_config import config_to_hf
-from autopar.models.qwen2_vl.weights import Params, Weight, paired
+from autopar.models.common.checkpoints.files import (
+    COMPANIONS,
+    CONFIG,
+    INDEX,
+    WEIGHTS,
+    PathLike,
+    find_folder,
+)
+from autopar.models.common.checkpoints.hf_config import config_to_hf
+from autopar.models.common.config import Config
+from autopar.models.common.weights import Params, Weight, paired
 
 _FORMATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
 

@@ -3,7 +3,7 @@
 A batch is a dict of NumPy arrays that all lead with the batch dimension:
 
     input_ids        [rows, seq]
-    attention_mask   [rows, seq]                 1 on real tokens
+    attention_mask   [rows, seq]                 0 on padding; else which example of the row, from 1
     position_ids     [rows, seq, 3]              M-RoPE time, height and width
     targets          [rows, seq]                 the next real token's label, or -100
     vision_index     [rows, seq]                 which of the row's vision tokens goes here, or -1
@@ -20,10 +20,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.examples import IGNORED, Example, Patches, split_patches, split_rows
+from autopar.models.common.config import Config
+from autopar.models.common.examples import IGNORED, Example, Patches, split_patches, split_rows
 
 Batch = dict[str, Any]
+_Row = Sequence[tuple[Example, NDArray[Any]]]  # its examples, each with the places of its tokens
 
 _PADDING = {"targets": IGNORED, "vision_index": -1}
 
@@ -73,7 +74,10 @@ def make_batch(
         config, ("pixel_values_videos", "video_grid_thw"), pixel_values_videos, video_grid_thw
     )
     examples, real = split_rows(config, input_ids, attention_mask, labels, images, videos)
-    return _assemble(config, examples, list(real), rows, sizes)
+    placed = [
+        [(example, np.flatnonzero(mask))] for example, mask in zip(examples, real, strict=True)
+    ]
+    return _assemble(config, placed, real.shape[1], rows, sizes)
 
 
 def collate(
@@ -84,8 +88,26 @@ def collate(
     sizes: Sizes | None = None,
 ) -> Batch:
     """What `make_batch` gives, from encoded examples. Each is a row, padded on the right."""
-    real = [np.ones(len(example.input_ids), bool) for example in examples]
-    return _assemble(config, examples, real, rows, sizes)
+    return pack(config, [[example] for example in examples], rows=rows, sizes=sizes)
+
+
+def pack(
+    config: Config,
+    groups: Sequence[Sequence[Example]],
+    *,
+    rows: int | None = None,
+    sizes: Sizes | None = None,
+) -> Batch:
+    """As `collate`, with each group of examples end to end in one row.
+
+    No example sees another, so the loss and its gradient are those of `collate`.
+    """
+    placed, seq = [], 0
+    for group in groups:
+        ends = np.cumsum([0, *(len(example.input_ids) for example in group)])
+        placed.append([(one, np.arange(*ends[at : at + 2])) for at, one in enumerate(group)])
+        seq = max(seq, int(ends[-1]))
+    return _assemble(config, placed, seq, rows, sizes)
 
 
 def batch_sizes(config: Config, data: Batch | Sequence[Example]) -> Sizes:
@@ -96,7 +118,8 @@ def batch_sizes(config: Config, data: Batch | Sequence[Example]) -> Sizes:
     if isinstance(data, dict):
         seq, patches = data["input_ids"].shape[1], data["pixel_values"].shape[1]
         return Sizes(seq, patches, data["cu_seqlens"].shape[1] - 1)
-    return bucket(config, _needed(data, [len(example.input_ids) for example in data]))
+    seq = max((len(example.input_ids) for example in data), default=0)
+    return bucket(config, _needed([[example] for example in data], seq))
 
 
 def abstract_batch(
@@ -124,10 +147,10 @@ def abstract_batch(
     }
 
 
-def _needed(examples: Sequence[Example], lengths: Sequence[int]) -> Sizes:
-    by_row = [(*example.images, *example.videos) for example in examples]
+def _needed(groups: Sequence[Sequence[Example]], seq: int) -> Sizes:
+    by_row = [[item for one in group for item in (*one.images, *one.videos)] for group in groups]
     return Sizes(
-        max(lengths, default=0),
+        seq,
         max((sum(len(item.pixel_values) for item in row) for row in by_row), default=0),
         max((sum(item.grid[0] for item in row) for row in by_row), default=0),
     )
@@ -149,33 +172,39 @@ def bucket(config: Config, needed: Sizes) -> Sizes:
 
 def _assemble(
     config: Config,
-    examples: Sequence[Example],
-    real: Sequence[NDArray[np.bool_]],
+    placed: Sequence[_Row],
+    seq: int,
     rows: int | None,
     sizes: Sizes | None,
 ) -> Batch:
-    needed = _needed(examples, [len(mask) for mask in real])
+    needed = _needed([[example for example, _ in row] for row in placed], seq)
     sizes = bucket(config, needed) if sizes is None else Sizes(*map(int, sizes))
     if any(need > size for need, size in zip(needed, sizes, strict=True)):
         raise AutoparError(f"This batch needs {needed}, and does not fit in {sizes}.")
-    rows = len(examples) if rows is None else rows
-    if rows < len(examples):
-        raise AutoparError(f"rows={rows} is fewer than the {len(examples)} rows given.")
+    rows = len(placed) if rows is None else rows
+    if rows < len(placed):
+        raise AutoparError(f"rows={rows} is fewer than the {len(placed)} rows given.")
 
     batch = {
         name: np.full(array.shape, _PADDING.get(name, 0), array.dtype)
         for name, array in abstract_batch(config, rows, *sizes).items()
     }
-    for row, (example, mask) in enumerate(zip(examples, real, strict=True)):
+    for row, examples in enumerate(placed):
+        arrays, filled = {name: array[row] for name, array in batch.items()}, (0, 0)
         try:
-            _fill(config, {name: array[row] for name, array in batch.items()}, example, mask)
+            for number, (example, places) in enumerate(examples, start=1):
+                arrays["attention_mask"][places] = number
+                filled = _fill(config, arrays, example, places, *filled)
         except AutoparError as error:
             raise AutoparError(f"Row {row} of the batch: {error}") from None
     return batch
 
 
-def _fill(config: Config, row: Batch, example: Example, mask: NDArray[np.bool_]) -> None:
-    ids, labels, places = example.input_ids, example.labels, np.flatnonzero(mask)
+def _fill(
+    config: Config, row: Batch, example: Example, places: NDArray[Any], patch: int, segment: int
+) -> tuple[int, int]:
+    """Writes an example after the row's first patches and segments. Returns the new counts."""
+    ids, labels = example.input_ids, example.labels
     for name, tokens in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
         if (bad := (tokens < 0) | (tokens >= config.text.vocab_size)).any():
             raise AutoparError(
@@ -183,11 +212,10 @@ def _fill(config: Config, row: Batch, example: Example, mask: NDArray[np.bool_])
                 f"{config.text.vocab_size}. Is the tokenizer this model's?"
             )
     row["input_ids"][places] = ids
-    row["attention_mask"][places] = 1
     row["targets"][places[:-1]] = labels[1:]
 
     merge, group = config.vision.spatial_merge_size, config.vision.patches_per_token
-    token = position = patch = segment = 0
+    token = position = 0
     for start, item in _vision_spans(config, example):
         time, height, width = item.grid
         row["position_ids"][places[token:start]] = position + np.arange(start - token)[:, None]
@@ -209,6 +237,7 @@ def _fill(config: Config, row: Batch, example: Example, mask: NDArray[np.bool_])
         patch, segment = patches.stop, segment + time
     row["position_ids"][places[token:]] = position + np.arange(len(ids) - token)[:, None]
     row["cu_seqlens"][segment:] = patch  # the spare segments are empty
+    return patch, segment
 
 
 def _vision_spans(config: Config, example: Example) -> list[tuple[int, Patches]]:

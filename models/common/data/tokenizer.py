@@ -7,7 +7,7 @@ from typing import Any
 
 from autopar.errors import AutoparError
 from autopar.extras import optional_import
-from autopar.models.qwen2_vl.config import Config
+from autopar.models.common.config import Config
 
 
 class Tokenizer:

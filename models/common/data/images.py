@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from autopar.errors import AutoparError
-from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.examples import Patches
+from autopar.models.common.config import Config
+from autopar.models.common.examples import Patches
 
 Picture = str | os.PathLike[str] | bytes | Image.Image  # a path, a file's contents, or an image
 

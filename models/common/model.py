@@ -8,11 +8,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from autopar import ops
-from autopar.models.qwen2_vl import text, vision
-from autopar.models.qwen2_vl.batch import Batch
-from autopar.models.qwen2_vl.config import Config
-from autopar.models.qwen2_vl.examples import IGNORED
-from autopar.models.qwen2_vl.weights import Params, paired
+from autopar.models.common import decoder
+from autopar.models.common.batch import Batch
+from autopar.models.common.config import Config
+from autopar.models.common.examples import IGNORED
+from autopar.models.common.weights import Params, paired
+from autopar.models.qwen2_vl import vision
 
 
 def forward(
@@ -22,6 +23,7 @@ def forward(
     *,
     remat: bool = False,
     dtype: DTypeLike | None = None,
+    adapter: Params | None = None,
 ) -> Array:
     """Logits [batch, seq, vocab] in float32. They mean nothing on padding, but are finite there.
 
@@ -32,9 +34,10 @@ def forward(
         remat: Keep only each layer's input for the backward pass, and compute the rest again.
         dtype: The type of activations and matmuls; by default that of the weights. Norms,
             rotations, softmax and the loss are in float32 regardless.
+        adapter: LoRA's low-rank matrices, from `init_adapter`.
     """
-    hidden, _ = hidden_states(config, params, batch, remat=remat, dtype=dtype)
-    return text.head(config.text, params["text"], hidden)
+    hidden, _ = hidden_states(config, params, batch, remat=remat, dtype=dtype, adapter=adapter)
+    return decoder.head(config.text, params["text"], hidden)
 
 
 def loss(
@@ -44,9 +47,10 @@ def loss(
     *,
     remat: bool = False,
     dtype: DTypeLike | None = None,
+    adapter: Params | None = None,
 ) -> Array:
     """Next-token cross-entropy, averaged over all the batch's labels; 0 if it has none."""
-    logits = forward(config, params, batch, remat=remat, dtype=dtype)
+    logits = forward(config, params, batch, remat=remat, dtype=dtype, adapter=adapter)
     with jax.named_scope("text/loss"):
         targets = jnp.asarray(batch["targets"])
         # A masked sum rather than a gather: it is as cheap when the vocabulary is split.
@@ -63,21 +67,29 @@ def hidden_states(
     *,
     dtype: DTypeLike | None,
     remat: bool = False,
+    adapter: Params | None = None,
     keep_keys: bool = False,
 ) -> tuple[Array, Any]:
-    """Everything up to the head; returns what `text.decoder` does."""
+    """Everything up to the head; returns what `decoder.layers` does."""
     paired(config, params)
     if dtype is None:
         dtype = params["text"]["embed"].dtype
 
     def attend(q: Array, k: Array, v: Array, _: None) -> Array:
-        # Padding is a segment of its own, wherever it lies, so no real token sees it.
+        # Each packed example is a segment. So is padding, wherever it lies, so none sees it.
         return ops.flash_attention(q, k, v, segment_ids=batch["attention_mask"], causal=True)
 
     vision_tokens = vision.encode_patches(config.vision, params["vision"], batch, dtype, remat)
-    x = text.embed(params["text"], batch["input_ids"], dtype)
-    x = text.place_vision_tokens(x, vision_tokens, batch["vision_index"])
+    x = decoder.embed(params["text"], batch["input_ids"], dtype)
+    x = decoder.place_vision_tokens(x, vision_tokens, batch["vision_index"])
     positions = batch["position_ids"]
-    return text.decoder(
-        config.text, params["text"], x, positions, attend, keep_keys=keep_keys, remat=remat
+    return decoder.layers(
+        config.text,
+        params["text"],
+        x,
+        positions,
+        attend,
+        adapter=adapter,
+        keep_keys=keep_keys,
+        remat=remat,
     )

@@ -1,0 +1,1 @@
+"""What the model families share: the decoder, batches, checkpoints and data."""

@@ -1,0 +1,1 @@
+"""From records in files to examples of tokens and patches."""
