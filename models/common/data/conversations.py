@@ -1,12 +1,14 @@
 """Reads conversations in the `messages` and the LLaVA `conversations` styles into one form."""
 
 import base64
+import bisect
+import itertools
 import os
 import re
 import reprlib
 import unicodedata
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -47,6 +49,7 @@ class Turn:
 class Conversation:
     turns: tuple[Turn, ...]
     origin: str = ""  # the file and line, for errors
+    unused: frozenset[str] = frozenset()  # the names of fields that play no part in training
 
 
 class Conversations:
@@ -60,25 +63,40 @@ class Conversations:
         root: The folder from which pictures' relative paths start. By default, the file's own.
     """
 
-    def __init__(self, path: PathLike, root: PathLike | None = None) -> None:
-        self._records = RecordFile(Path(path).expanduser().absolute())
-        self._root = Path(root or self._records.path.parent).expanduser().absolute()
+    def __init__(self, path: PathLike | Sequence[PathLike], root: PathLike | None = None) -> None:
+        given = [path] if isinstance(path, str | os.PathLike) else path
+        self.paths = tuple(Path(each).expanduser().absolute() for each in given)
+        if not self.paths:
+            raise AutoparError("The list of data files is empty.")
+        self._files = [RecordFile(each) for each in self.paths]
+        self._starts = [0, *itertools.accumulate(map(len, self._files))]
+        self._root = Path(root).expanduser().absolute() if root else None
 
     def __len__(self) -> int:
-        return len(self._records)
+        return self._starts[-1]
 
     def __getitem__(self, index: SupportsIndex) -> Conversation:
-        record, line = self._records.read(int(index))
-        origin = f"{self._records.path}, line {line}"
+        file, number = self._find(index)
+        record, origin = file.read(number), file.origin(number)
         with located(origin):
-            return Conversation(parse_turns(record, self._root), origin)
+            return Conversation(parse_turns(record, self._root or file.path.parent), origin)
+
+    def origin(self, index: SupportsIndex) -> str:
+        """Where a record lies: "file, line N", or "file, row N"."""
+        file, number = self._find(index)
+        return file.origin(number)
+
+    def _find(self, index: SupportsIndex) -> tuple[RecordFile, int]:
+        number = range(len(self))[index]
+        which = bisect.bisect_right(self._starts, number) - 1
+        return self._files[which], number - self._starts[which]
 
     def __iter__(self) -> Iterator[Conversation]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         # grain compares this on resuming, so it leaves out the folder, which may have moved.
-        return f"<Conversations: {len(self)} in {self._records.path.name}>"
+        return f"<Conversations: {len(self)} in {', '.join(path.name for path in self.paths)}>"
 
 
 @contextmanager
@@ -87,7 +105,7 @@ def located(origin: str) -> Iterator[None]:
     try:
         yield
     except AutoparError as error:
-        raise AutoparError(f"{origin}: {error}" if origin else str(error)) from None
+        raise type(error)(f"{origin}: {error}" if origin else str(error)) from None
 
 
 def parse_turns(record: Any, root: Path) -> tuple[Turn, ...]:

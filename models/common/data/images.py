@@ -136,6 +136,11 @@ def measure(config: Config, frames: Sequence[Picture], settings: ImageSettings) 
     return time * width * height // config.vision.patch_size**2, time
 
 
+def size_of(picture: Picture) -> tuple[int, int]:
+    with _opened(picture) as image:
+        return image.size
+
+
 def check_whole(frames: Sequence[Picture]) -> None:
     """Refuses a truncated file. One that ends as its format does is spared the decoding."""
     for frame in frames:

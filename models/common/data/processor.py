@@ -1,7 +1,8 @@
 """Encodes conversations with Qwen's chat template, for training and for generation."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +17,28 @@ from autopar.models.common.checkpoints.loading import load_config
 from autopar.models.common.data import images
 from autopar.models.common.data.conversations import Conversation, Media, Turn, located, parse_turns
 from autopar.models.common.data.images import ImageSettings, Picture
+from autopar.models.common.data.template import CHATML
 from autopar.models.common.data.tokenizer import Tokenizer
 from autopar.models.common.examples import IGNORED, Example
 
 _DEFAULT_SYSTEM = Turn("system", ("You are a helpful assistant.",))
 _LONGEST_TOKEN = 256  # in characters; lets a huge text be refused without tokenising it
+
+
+class TooLong(AutoparError):
+    """A sample has more tokens than `max_tokens`."""
+
+
+class Counts(NamedTuple):
+    """What an example holds, without padding."""
+
+    tokens: int
+    patches: int
+    segments: int  # the sum of the grids' times
+    labels: int  # the positions that bear loss, after the shift
+    pictures: int
+    videos: int
+    shrunk: int  # the pictures that the pixel limit made smaller
 
 
 class _Encoded(NamedTuple):
@@ -41,8 +59,15 @@ class Processor:
     """
 
     def __init__(
-        self, source: PathLike, *, max_pixels: int | None = None, max_tokens: int | None = None
+        self,
+        source: PathLike,
+        *,
+        max_pixels: int | None = None,
+        max_tokens: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
+        if chat_template not in (None, CHATML):
+            raise AutoparError("Only the built-in chat template can be used.")
         self.config = load_config(source)
         self.max_tokens = max_tokens or self.config.text.max_position_embeddings
         folder = find_folder(source, COMPANIONS)
@@ -54,6 +79,16 @@ class Processor:
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end an answer."""
         return self._tokenizer.stop_ids
+
+    @property
+    def pixel_limit(self) -> int | None:
+        """The most pixels that a picture keeps. None for a text-only model."""
+        return self.image_settings.max_pixels if self.config.vision else None
+
+    @property
+    def pixels_per_token(self) -> int | None:
+        vision = self.config.vision
+        return vision.patch_size**2 * vision.patches_per_token if vision else None
 
     def encode(self, conversation: Conversation | dict[str, Any]) -> Example:
         """A training example, with loss on the assistant's words and on the ends of its turns.
@@ -84,11 +119,35 @@ class Processor:
 
     def measure(self, conversation: Conversation | dict[str, Any]) -> Sizes:
         """The padded sizes that `encode`'s result will need. Seldom decodes a picture."""
+        return bucket(self.config, Sizes(*self.count(conversation)[:3]))
+
+    def count(self, conversation: Conversation | dict[str, Any]) -> Counts:
+        """What `encode`'s result will hold. Seldom decodes a picture."""
         conversation = _as_conversation(conversation)
         with located(conversation.origin):
             encoded = self._tokenize(conversation.turns, prompt=False)
             images.check_whole([frame for item in encoded.media for frame in item.frames])
-            return bucket(self.config, encoded.needed)
+            pictures = [item.frames[0] for item in encoded.media if item.kind == "image"]
+            return Counts(
+                *encoded.needed,
+                sum(label != IGNORED for label in encoded.labels[1:]),
+                len(pictures),
+                len(encoded.media) - len(pictures),
+                sum(
+                    math.prod(images.size_of(p)) > self.image_settings.max_pixels for p in pictures
+                ),
+            )
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """The pieces of `decode(ids)`, each as soon as it is final."""
+        answer, sent = [], 0
+        for token in itertools.takewhile(lambda token: token not in self.stop_ids, map(int, ids)):
+            answer.append(token)
+            if len(text := self._tokenizer.decode(answer).rstrip("\ufffd")) > sent:
+                yield text[sent:]
+                sent = len(text)
+        if rest := self._tokenizer.decode(answer)[sent:]:
+            yield rest
 
     def decode(self, ids: ArrayLike) -> str:
         """The text of generated tokens, up to the first that ends the answer."""
@@ -165,7 +224,7 @@ class Processor:
 
     def _check_length(self, at_least: int) -> None:
         if at_least > self.max_tokens:
-            raise AutoparError(
+            raise TooLong(
                 f"The sample has at least {at_least:,} tokens, and the limit is "
                 f"{self.max_tokens:,}. Shorten it, lower max_pixels or raise max_tokens."
             )

@@ -45,8 +45,11 @@ class RecordFile:
     def __len__(self) -> int:
         return len(self._spans) // 3
 
-    def read(self, index: int) -> tuple[Any, int]:
-        """A record, and the line on which it starts. Safe to call from several threads."""
+    def origin(self, index: int) -> str:
+        return f"{self.path}, line {self._spans[3 * index + 2]}"
+
+    def read(self, index: int) -> Any:
+        """A record. Safe to call from several threads."""
         first = 3 * range(len(self))[index]
         start, length, line = self._spans[first : first + 3]
         try:
@@ -62,7 +65,7 @@ class RecordFile:
         record, end = self._decode(text, _skip(text, 0), line)
         if _skip(text, end) < len(text):
             raise self._fault(line, "there is more after the record. Put one record on each line")
-        return record, line
+        return record
 
     def _current_version(self) -> tuple[int, int]:
         status = self.path.stat()
