@@ -10,6 +10,8 @@ A batch is a dict of NumPy arrays that all lead with the batch dimension:
     pixel_values     [rows, patches, patch_dim]  the row's pictures and videos, packed
     patch_positions  [rows, patches, 2]          height and width within the picture
     cu_seqlens       [rows, segments + 1]        where each frame's patches start
+
+A text-only model has the first four, with one coordinate in a position.
 """
 
 from collections.abc import Sequence
@@ -21,7 +23,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from autopar.errors import AutoparError
 from autopar.models.common.config import Config
-from autopar.models.common.examples import IGNORED, Example, Patches, split_patches, split_rows
+from autopar.models.common.examples import (
+    IGNORED,
+    Example,
+    Patches,
+    split_patches,
+    split_rows,
+    vision_of,
+)
 
 Batch = dict[str, Any]
 _Row = Sequence[tuple[Example, NDArray[Any]]]  # its examples, each with the places of its tokens
@@ -116,6 +125,8 @@ def batch_sizes(config: Config, data: Batch | Sequence[Example]) -> Sizes:
     Hosts agree by taking the greatest of each size and passing the result as `sizes`.
     """
     if isinstance(data, dict):
+        if config.vision is None:
+            return Sizes(data["input_ids"].shape[1], 0, 0)
         seq, patches = data["input_ids"].shape[1], data["pixel_values"].shape[1]
         return Sizes(seq, patches, data["cu_seqlens"].shape[1] - 1)
     seq = max((len(example.input_ids) for example in data), default=0)
@@ -125,22 +136,30 @@ def batch_sizes(config: Config, data: Batch | Sequence[Example]) -> Sizes:
 def abstract_batch(
     config: Config, rows: int, seq: int, patches: int = 1024, segments: int = 8
 ) -> Batch:
-    """A batch of `ShapeDtypeStruct`s with exactly these sizes, for planning with no data."""
-    if min(rows, seq, patches, segments) < 1 or patches % config.vision.patches_per_token:
-        raise AutoparError(
-            f"rows={rows}, seq={seq}, patches={patches} and segments={segments} must be positive, "
-            f"and patches a multiple of {config.vision.patches_per_token}."
-        )
-    shapes = {
+    """A batch of `ShapeDtypeStruct`s with exactly these sizes, for planning with no data.
+
+    A text-only model has no use for `patches` and `segments`.
+    """
+    if min(rows, seq) < 1:
+        raise AutoparError(f"rows={rows} and seq={seq} must be positive.")
+    shapes: dict[str, tuple[int, ...]] = {
         "input_ids": (seq,),
         "attention_mask": (seq,),
-        "position_ids": (seq, 3),
+        "position_ids": (seq, config.text.coordinates),
         "targets": (seq,),
-        "vision_index": (seq,),
-        "pixel_values": (patches, config.vision.patch_dim),
-        "patch_positions": (patches, 2),
-        "cu_seqlens": (segments + 1,),
     }
+    if vision := config.vision:
+        if min(patches, segments) < 1 or patches % vision.patches_per_token:
+            raise AutoparError(
+                f"patches={patches} and segments={segments} must be positive, and patches a "
+                f"multiple of {vision.patches_per_token}."
+            )
+        shapes |= {
+            "vision_index": (seq,),
+            "pixel_values": (patches, vision.patch_dim),
+            "patch_positions": (patches, 2),
+            "cu_seqlens": (segments + 1,),
+        }
     return {
         name: jax.ShapeDtypeStruct((rows, *shape), "float32" if name == "pixel_values" else "int32")
         for name, shape in shapes.items()
@@ -162,6 +181,8 @@ def bucket(config: Config, needed: Sizes) -> Sizes:
             size *= factor
         return size
 
+    if config.vision is None:
+        return Sizes(grow(64, 2, needed.seq), 0, 0)
     # Spare segments cost next to nothing, so their buckets lie far apart.
     return Sizes(
         grow(64, 2, needed.seq),
@@ -178,6 +199,8 @@ def _assemble(
     sizes: Sizes | None,
 ) -> Batch:
     needed = _needed([[example for example, _ in row] for row in placed], seq)
+    if needed.patches:
+        vision_of(config)
     sizes = bucket(config, needed) if sizes is None else Sizes(*map(int, sizes))
     if any(need > size for need, size in zip(needed, sizes, strict=True)):
         raise AutoparError(f"This batch needs {needed}, and does not fit in {sizes}.")
@@ -213,6 +236,9 @@ def _fill(
             )
     row["input_ids"][places] = ids
     row["targets"][places[:-1]] = labels[1:]
+    if config.vision is None:
+        row["position_ids"][places, 0] = np.arange(len(ids))
+        return patch, segment
 
     merge, group = config.vision.spatial_merge_size, config.vision.patches_per_token
     token = position = 0
@@ -248,7 +274,7 @@ def _vision_spans(config: Config, example: Example) -> list[tuple[int, Patches]]
         ("video", config.video_token_id, example.videos),
     ):
         found = np.flatnonzero(example.input_ids == token_id)
-        counts = [len(item.pixel_values) // config.vision.patches_per_token for item in items]
+        counts = [len(item.pixel_values) // vision_of(config).patches_per_token for item in items]
         runs = np.split(found, np.cumsum(counts)[:-1]) if items else []
         if len(found) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
             breaks = np.flatnonzero(np.diff(found) > 1) + 1

@@ -10,27 +10,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from autopar.models.common.config import TextConfig
-from autopar.models.common.layers import (
-    frequencies,
-    linear,
-    rms_norm,
-    rotary,
-    rotate,
-    scan_layers,
-)
+from autopar.models.common.config import NO_TOKEN, Config, TextConfig
+from autopar.models.common.layers import linear, rms_norm, rotary, rotate, scan_layers
+from autopar.models.common.rope import frequencies
 from autopar.models.common.weights import Params
 
 # (q, k, v, this layer's slice of `memory`) -> the attended values
 Attend = Callable[[Array, Array, Array, Any], Array]
 
 
-def embed(params: Params, ids: Array, dtype: DTypeLike) -> Array:
+def embed(config: Config, params: Params, ids: Array, dtype: DTypeLike) -> Array:
     with jax.named_scope("text/embed"):
-        return jnp.take(params["embed"], ids, axis=0, mode="clip").astype(dtype)
+        x = jnp.take(params["embed"], ids, axis=0, mode="clip").astype(dtype)
+        if config.pad_token_id == NO_TOKEN:
+            return x
+        # As in transformers, looking the padding token up does not train its row.
+        return jnp.where(ids[..., None] == config.pad_token_id, jax.lax.stop_gradient(x), x)
 
 
 def place_vision_tokens(x: Array, vision_tokens: Array, index: Array) -> Array:
@@ -62,6 +61,9 @@ def layers(
             with jax.named_scope("attn"):
                 project = functools.partial(_project, layer["attn"], low_rank.get("attn", {}))
                 q, k, v = (project(name, "bsm,mhd->bshd", normed) for name in "qkv")
+                if config.qk_norm:
+                    q = rms_norm(layer["attn"]["q_norm"], q, config.rms_norm_eps)
+                    k = rms_norm(layer["attn"]["k_norm"], k, config.rms_norm_eps)
                 q, k = rotate(q, cos, sin), rotate(k, cos, sin)
                 x = x + project("o", "bshd,hdm->bsm", attend(q, k, v, own_memory))
             normed = rms_norm(layer["norm2"], x, config.rms_norm_eps)
@@ -69,8 +71,7 @@ def layers(
             return x, (k, v) if keep_keys else None
 
     with jax.named_scope("text"):
-        by_pair = frequencies(config.head_dim, config.rope_theta)
-        cos, sin = rotary(positions, by_pair, config.mrope_section)
+        cos, sin = _rotary(config, positions)
         return scan_layers(block, x, (params["layers"], adapter or {}, memory), remat)
 
 
@@ -81,6 +82,21 @@ def head(config: TextConfig, params: Params, x: Array) -> Array:
         table = params["head" if "head" in params else "embed"].astype(x.dtype)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return jnp.einsum("...m,vm->...v", x, table, preferred_element_type=wide)
+
+
+def _rotary(config: TextConfig, positions: Array) -> tuple[Array, Array]:
+    sections, pairs = np.array(config.mrope_section or [config.head_dim // 2]), config.head_dim // 2
+    if config.mrope_interleaved:  # the coordinates take turns, and time gets what is left over
+        turn, coordinate = np.divmod(np.arange(pairs), 3)
+        coordinate = np.where(turn < sections[coordinate], coordinate, 0)
+    else:
+        coordinate = np.repeat(np.arange(len(sections)), sections)
+    speeds = frequencies(config.head_dim, config.rope_theta, config.rope_scaling)
+    cos, sin = rotary(positions, np.eye(len(sections))[:, coordinate] * speeds)
+    if config.rope_scaling is None:
+        return cos, sin
+    with jax.named_scope("rotary"):
+        return cos * config.rope_scaling.amplitude, sin * config.rope_scaling.amplitude
 
 
 def _mlp(params: Params, low_rank: Params, x: Array) -> Array:

@@ -4,7 +4,7 @@ A cache is a dict of arrays whose shapes never change, so a step can take it as 
 
     keys, values  [layers, batch, slots, kv heads, dim]
     mask          [batch, slots]   true where a slot holds a real token
-    position      [batch]          the next token's M-RoPE position
+    position      [batch]          the next token's position
     slot          []               where the next token goes, in every row
 """
 
@@ -72,8 +72,10 @@ def decode_step(config: Config, params: Params, cache: Cache, tokens: Array) -> 
 
     with jax.named_scope("text/cache"):
         ids = jnp.expand_dims(tokens, 1)
-        positions = jnp.broadcast_to(cache["position"][:, None, None], (*ids.shape, 3))
-    x = decoder.embed(params["text"], ids, cache["keys"].dtype)
+        positions = jnp.broadcast_to(
+            cache["position"][:, None, None], (*ids.shape, config.text.coordinates)
+        )
+    x = decoder.embed(config, params["text"], ids, cache["keys"].dtype)
     # The loop only reads the cache. Writing all layers at once afterwards can be done in place.
     memory = (cache["keys"], cache["values"])
     x, (keys, values) = decoder.layers(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from autopar.errors import AutoparError
-from autopar.models.common.config import Config
+from autopar.models.common.config import Config, TowerConfig
 
 IGNORED = -100
 
@@ -30,6 +30,12 @@ class Example:
     labels: NDArray[Any]  # not shifted; -100 where there is no loss
     images: tuple[Patches, ...] = ()
     videos: tuple[Patches, ...] = ()
+
+
+def vision_of(config: Config) -> TowerConfig:
+    if config.vision is None:
+        raise AutoparError(f"A {config.model_type} model reads only text, not pictures or videos.")
+    return config.vision
 
 
 def split_rows(
@@ -73,7 +79,8 @@ def split_patches(
     pixels, thw = np.asarray(pixel_values), _integers(grids_name, grids)
     if not pixels.size and not thw.size:
         return []
-    merge = config.vision.spatial_merge_size
+    vision = vision_of(config)
+    merge = vision.spatial_merge_size
     if thw.ndim != 2 or thw.shape[1] != 3:
         raise AutoparError(f"{grids_name} must be [count, 3], but is {thw.shape}.")
     if (bad := (thw < 1).any(1) | (thw[:, 1:] % merge).any(1)).any():
@@ -82,7 +89,7 @@ def split_patches(
             f"positive, and the height and width multiples of {merge}."
         )
     counts = thw.prod(axis=1)
-    if pixels.shape != (wanted := (int(counts.sum()), config.vision.patch_dim)):
+    if pixels.shape != (wanted := (int(counts.sum()), vision.patch_dim)):
         raise AutoparError(
             f"{pixels_name} has shape {pixels.shape}, but {grids_name} and the config call for "
             f"{wanted}. Pass both as the processor made them."
@@ -95,7 +102,7 @@ def _deal(
     config: Config, kind: str, items: list[Patches], tokens_by_row: NDArray[Any]
 ) -> Iterator[tuple[Patches, ...]]:
     """Hands out pictures or videos, in order, to the rows whose tokens stand for them."""
-    group = config.vision.patches_per_token
+    group = config.vision.patches_per_token if config.vision else 1
     ends = np.cumsum([0, *(len(item.pixel_values) // group for item in items)])
     if tokens_by_row.sum() != ends[-1]:
         raise AutoparError(

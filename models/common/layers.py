@@ -1,6 +1,6 @@
 """The pieces that both towers use. Weights are cast where they are used, one layer at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,20 +37,13 @@ def _unit_rms(x: Array, eps: float) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
-def frequencies(dim: int, theta: float) -> NDArray[np.float32]:
-    return (theta ** -(np.arange(0, dim, 2) / dim)).astype(np.float32)
-
-
-def rotary(
-    positions: Array, pair_frequencies: NDArray[np.float32], sections: Sequence[int]
-) -> tuple[Array, Array]:
+def rotary(positions: Array, speeds: NDArray[Any]) -> tuple[Array, Array]:
     """cos and sin, [batch, tokens, 1, dim], of `positions`, [batch, tokens, coordinates].
 
-    The first `sections[0]` pairs of a head turn with coordinate 0, the next with 1, and so on.
+    `speeds` is [coordinates, dim / 2]: how fast each pair of a head turns with each coordinate.
     """
     with jax.named_scope("rotary"):
-        turns_with = np.repeat(np.eye(len(sections), dtype=np.float32), sections, axis=1)
-        table = np.tile(turns_with * pair_frequencies, 2)
+        table = np.tile(speeds, 2).astype(np.float32)
         # Not a matmul, which accelerators would round to less than float32.
         angles = jnp.sum(positions[..., None].astype(jnp.float32) * table, axis=2, keepdims=True)
         return jnp.cos(angles), jnp.sin(angles)

@@ -1,4 +1,4 @@
-"""The two towers joined: logits and loss."""
+"""The vision tower, if there is one, and the decoder joined: logits and loss."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from autopar.models.common import decoder
 from autopar.models.common.batch import Batch
 from autopar.models.common.config import Config
 from autopar.models.common.examples import IGNORED
+from autopar.models.common.family import family_of
 from autopar.models.common.weights import Params, paired
-from autopar.models.qwen2_vl import vision
 
 
 def forward(
@@ -79,9 +79,11 @@ def hidden_states(
         # Each packed example is a segment. So is padding, wherever it lies, so none sees it.
         return ops.flash_attention(q, k, v, segment_ids=batch["attention_mask"], causal=True)
 
-    vision_tokens = vision.encode_patches(config.vision, params["vision"], batch, dtype, remat)
-    x = decoder.embed(params["text"], batch["input_ids"], dtype)
-    x = decoder.place_vision_tokens(x, vision_tokens, batch["vision_index"])
+    if tower := family_of(config).tower:
+        vision_tokens = tower.encode(config.vision, params["vision"], batch, dtype, remat)
+    x = decoder.embed(config, params["text"], batch["input_ids"], dtype)
+    if tower:
+        x = decoder.place_vision_tokens(x, vision_tokens, batch["vision_index"])
     positions = batch["position_ids"]
     return decoder.layers(
         config.text,

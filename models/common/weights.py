@@ -16,47 +16,34 @@ from numpy.typing import NDArray
 
 from autopar.errors import AutoparError
 from autopar.models.common.config import Config
+from autopar.models.common.family import family_of
 
 Params = dict[str, Any]
 MeshAxes = str | tuple[str, ...] | None
 
 # path in params | its axes | name in a checkpoint | its axes there, if they differ.
 # A name with {} is one tensor per layer; in params, these are stacked on a leading axis.
-_VISION = """
-patch_embed | pixels embed | patch_embed.proj.weight | embed pixels
-blocks/norm1/scale | embed | blocks.{}.norm1.weight
-blocks/norm1/bias | embed | blocks.{}.norm1.bias
-blocks/attn/qkv | embed three heads dim | blocks.{}.attn.qkv.weight | (three heads dim) embed
-blocks/attn/qkv_bias | three heads dim | blocks.{}.attn.qkv.bias | (three heads dim)
-blocks/attn/o | heads dim embed | blocks.{}.attn.proj.weight | embed (heads dim)
-blocks/attn/o_bias | embed | blocks.{}.attn.proj.bias
-blocks/norm2/scale | embed | blocks.{}.norm2.weight
-blocks/norm2/bias | embed | blocks.{}.norm2.bias
-blocks/mlp/up | embed mlp | blocks.{}.mlp.fc1.weight | mlp embed
-blocks/mlp/up_bias | mlp | blocks.{}.mlp.fc1.bias
-blocks/mlp/down | mlp embed | blocks.{}.mlp.fc2.weight | embed mlp
-blocks/mlp/down_bias | embed | blocks.{}.mlp.fc2.bias
-merger/norm/scale | embed | merger.ln_q.weight
-merger/norm/bias | embed | merger.ln_q.bias
-merger/up | group embed merged | merger.mlp.0.weight | merged (group embed)
-merger/up_bias | merged | merger.mlp.0.bias
-merger/down | merged hidden | merger.mlp.2.weight | hidden merged
-merger/down_bias | hidden | merger.mlp.2.bias
-"""
+# A row that opens with "flag: " is there only if that field of the config is true.
 _TEXT = """
 embed | vocab hidden | embed_tokens.weight
 layers/norm1/scale | hidden | layers.{}.input_layernorm.weight
 layers/attn/q | hidden heads dim | layers.{}.self_attn.q_proj.weight | (heads dim) hidden
-layers/attn/q_bias | heads dim | layers.{}.self_attn.q_proj.bias | (heads dim)
+qkv_bias: layers/attn/q_bias | heads dim | layers.{}.self_attn.q_proj.bias | (heads dim)
 layers/attn/k | hidden kv dim | layers.{}.self_attn.k_proj.weight | (kv dim) hidden
-layers/attn/k_bias | kv dim | layers.{}.self_attn.k_proj.bias | (kv dim)
+qkv_bias: layers/attn/k_bias | kv dim | layers.{}.self_attn.k_proj.bias | (kv dim)
 layers/attn/v | hidden kv dim | layers.{}.self_attn.v_proj.weight | (kv dim) hidden
-layers/attn/v_bias | kv dim | layers.{}.self_attn.v_proj.bias | (kv dim)
+qkv_bias: layers/attn/v_bias | kv dim | layers.{}.self_attn.v_proj.bias | (kv dim)
 layers/attn/o | heads dim hidden | layers.{}.self_attn.o_proj.weight | hidden (heads dim)
+o_bias: layers/attn/o_bias | hidden | layers.{}.self_attn.o_proj.bias
+qk_norm: layers/attn/q_norm/scale | dim | layers.{}.self_attn.q_norm.weight
+qk_norm: layers/attn/k_norm/scale | dim | layers.{}.self_attn.k_norm.weight
 layers/norm2/scale | hidden | layers.{}.post_attention_layernorm.weight
 layers/mlp/gate | hidden mlp | layers.{}.mlp.gate_proj.weight | mlp hidden
 layers/mlp/up | hidden mlp | layers.{}.mlp.up_proj.weight | mlp hidden
 layers/mlp/down | mlp hidden | layers.{}.mlp.down_proj.weight | hidden mlp
+mlp_bias: layers/mlp/gate_bias | mlp | layers.{}.mlp.gate_proj.bias
+mlp_bias: layers/mlp/up_bias | mlp | layers.{}.mlp.up_proj.bias
+mlp_bias: layers/mlp/down_bias | hidden | layers.{}.mlp.down_proj.bias
 norm/scale | hidden | norm.weight
 """
 _HEAD = "head | vocab hidden | lm_head.weight"
@@ -102,19 +89,7 @@ class LazyLeaf:
 
 
 def weights(config: Config) -> list[Weight]:
-    vision, text = config.vision, config.text
-    vision_sizes = {
-        "layers": vision.depth,
-        "pixels": vision.patch_dim,
-        "embed": vision.embed_dim,
-        "three": 3,
-        "heads": vision.num_heads,
-        "dim": vision.head_dim,
-        "mlp": int(vision.embed_dim * vision.mlp_ratio),
-        "group": vision.patches_per_token,
-        "merged": vision.patches_per_token * vision.embed_dim,
-        "hidden": text.hidden_size,
-    }
+    family, vision, text = family_of(config), config.vision, config.text
     text_sizes = {
         "layers": text.num_hidden_layers,
         "vocab": text.vocab_size,
@@ -126,24 +101,39 @@ def weights(config: Config) -> list[Weight]:
     }
 
     def parse(table: str, tower: str, prefix: str, sizes: dict[str, int]) -> Iterator[Weight]:
-        for row in table.strip().splitlines():
+        for line in table.strip().splitlines():
+            flag, _, row = line.rpartition(": ")
+            if flag and not getattr(getattr(config, tower), flag):
+                continue
             path, axes, name, *stored = row.split(" | ")
             words = re.findall(r"\(.*?\)|\w+", stored[0] if stored else axes)
             groups = tuple(tuple(word.strip("()").split()) for word in words)
             shape = tuple(math.prod(sizes[axis] for axis in group) for group in groups)
-            if "pixels" in axes:  # stored as the kernel of a 3-D convolution
+            if vision and "pixels" in axes:  # stored as the kernel of a 3-D convolution
                 side = vision.patch_size
                 shape = (shape[0], vision.in_channels, vision.temporal_patch_size, side, side)
-            layers = sizes["layers"] if "{}" in name else None
+            layers = sizes[path.partition("/")[0]] if "{}" in name else None
             names = tuple(prefix + name.format(layer) for layer in range(layers or 1))
             own_sizes = {axis: sizes[axis] for axis in axes.split()}
             yield Weight((tower, *path.split("/")), own_sizes, layers, names, groups, shape)
 
-    return [
-        *parse(_VISION, "vision", "visual.", vision_sizes),
-        *parse(_TEXT, "text", "model.", text_sizes),
-        *parse("" if config.tie_word_embeddings else _HEAD, "text", "", text_sizes),
-    ]
+    table: list[Weight] = []
+    if family.tower and vision:
+        vision_sizes = vision.own_axes | {
+            "blocks": vision.depth,
+            "pixels": vision.patch_dim,
+            "embed": vision.embed_dim,
+            "three": 3,
+            "heads": vision.num_heads,
+            "dim": vision.head_dim,
+            "group": vision.patches_per_token,
+            "merged": vision.patches_per_token * vision.embed_dim,
+            "hidden": text.hidden_size,
+        }
+        table += parse(family.tower.weights, "vision", family.tower.prefix, vision_sizes)
+    table += parse(_TEXT, "text", family.prefix, text_sizes)
+    table += parse("" if config.tie_word_embeddings else _HEAD, "text", "", text_sizes)
+    return table
 
 
 def build_tree(config: Config, make_leaf: Callable[[Weight], Any]) -> Params:

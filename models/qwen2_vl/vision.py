@@ -14,14 +14,36 @@ from autopar import ops
 from autopar.models.common.batch import Batch
 from autopar.models.common.config import VisionConfig
 from autopar.models.common.layers import (
-    frequencies,
     layer_norm,
     linear,
     rotary,
     rotate,
     scan_layers,
 )
+from autopar.models.common.rope import frequencies
 from autopar.models.common.weights import Params
+
+WEIGHTS = """
+patch_embed | pixels embed | patch_embed.proj.weight | embed pixels
+blocks/norm1/scale | embed | blocks.{}.norm1.weight
+blocks/norm1/bias | embed | blocks.{}.norm1.bias
+blocks/attn/qkv | embed three heads dim | blocks.{}.attn.qkv.weight | (three heads dim) embed
+blocks/attn/qkv_bias | three heads dim | blocks.{}.attn.qkv.bias | (three heads dim)
+blocks/attn/o | heads dim embed | blocks.{}.attn.proj.weight | embed (heads dim)
+blocks/attn/o_bias | embed | blocks.{}.attn.proj.bias
+blocks/norm2/scale | embed | blocks.{}.norm2.weight
+blocks/norm2/bias | embed | blocks.{}.norm2.bias
+blocks/mlp/up | embed mlp | blocks.{}.mlp.fc1.weight | mlp embed
+blocks/mlp/up_bias | mlp | blocks.{}.mlp.fc1.bias
+blocks/mlp/down | mlp embed | blocks.{}.mlp.fc2.weight | embed mlp
+blocks/mlp/down_bias | embed | blocks.{}.mlp.fc2.bias
+merger/norm/scale | embed | merger.ln_q.weight
+merger/norm/bias | embed | merger.ln_q.bias
+merger/up | group embed merged | merger.mlp.0.weight | merged (group embed)
+merger/up_bias | merged | merger.mlp.0.bias
+merger/down | merged hidden | merger.mlp.2.weight | hidden merged
+merger/down_bias | hidden | merger.mlp.2.bias
+"""
 
 
 def encode_patches(
@@ -41,7 +63,7 @@ def encode_patches(
                 "bnp,pe->bne", jnp.asarray(batch["pixel_values"], dtype), params["patch_embed"]
             )
         by_side = frequencies(config.head_dim // 2, config.rope_theta)
-        cos, sin = rotary(batch["patch_positions"], np.tile(by_side, 2), [len(by_side)] * 2)
+        cos, sin = rotary(batch["patch_positions"], np.kron(np.eye(2), by_side))
         with jax.named_scope("rotary"):
             cos = ops.expand(cos, (-1, -1, config.num_heads, -1))
             sin = ops.expand(sin, (-1, -1, config.num_heads, -1))

@@ -200,7 +200,7 @@ def test_bad_tensors_are_named(model_folder, tensors, message):
 @pytest.mark.parametrize(
     ("section", "changes", "message"),
     [
-        (None, {"model_type": "qwen2_5_vl"}, "qwen2_5_vl"),
+        (None, {"model_type": "qwen3_moe"}, "'qwen3_moe'.*llama, qwen2"),
         (None, {"quantization_config": {"bits": 4}}, "quantised"),
         ("text_config", {"use_sliding_window": True}, "Sliding-window"),
         ("text_config", {"rope_scaling": {"type": "yarn"}}, "'yarn'"),

@@ -30,6 +30,7 @@ from autopar.models.common.checkpoints.files import (
 )
 from autopar.models.common.checkpoints.hf_config import config_from_hf
 from autopar.models.common.config import Config
+from autopar.models.common.family import ModelFamily, family_of
 from autopar.models.common.weights import (
     LazyLeaf,
     Params,
@@ -87,7 +88,7 @@ def load(
         return jax.make_array_from_callback(weight.shape, placement[weight.path], read_shard)
 
     with ExitStack() as open_files:
-        tensors = _open_tensors(folder, open_files)
+        tensors = _open_tensors(folder, config, open_files)
         _check_tensors(folder, config, tensors)
         return config, build_tree(config, read)
 
@@ -107,7 +108,7 @@ def open_params(source: PathLike) -> Iterator[tuple[Config, Params]]:
         return LazyLeaf(weight.shape, np.dtype(np.float32), read)
 
     with ExitStack() as open_files:
-        tensors = _open_tensors(folder, open_files)
+        tensors = _open_tensors(folder, config, open_files)
         _check_tensors(folder, config, tensors)
         yield config, build_tree(config, lazy)
 
@@ -176,24 +177,34 @@ def _readable(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _open_tensors(folder: Path, open_files: ExitStack) -> Tensors:
+def _open_tensors(folder: Path, config: Config, open_files: ExitStack) -> Tensors:
     safetensors = optional_import("safetensors", "models")
     tensors = {}
     for path in _weight_files(folder):
         with _readable(path):
             file = open_files.enter_context(safetensors.safe_open(path, framework="numpy"))
         for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
-            name = re.sub(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.", "", stored_name)
+            name = _published_name(family_of(config), stored_name)
             if name in tensors:
                 raise AutoparError(f"The checkpoint in {folder} holds {name} twice.")
             tensors[name] = file.get_slice(stored_name)
     return tensors
 
 
+def _published_name(family: ModelFamily, name: str) -> str:
+    """Versions of transformers differ on where a vision model's two towers lie."""
+    if family.tower is None:
+        return name
+    if found := re.match(r"(model\.)?visual\.", name):
+        return family.tower.prefix + name[found.end() :]
+    return re.sub(r"^model\.(language_model\.)?", family.prefix, name)
+
+
 def _check_tensors(folder: Path, config: Config, tensors: Tensors) -> None:
+    embedding = family_of(config).prefix + "embed_tokens.weight"
     shapes = {name: weight.stored_shape for weight in weights(config) for name in weight.names}
     if config.tie_word_embeddings and "lm_head.weight" in tensors:
-        shapes["lm_head.weight"] = shapes["model.embed_tokens.weight"]
+        shapes["lm_head.weight"] = shapes[embedding]
     missing = [name for name in shapes if name not in tensors]
     extra = [name for name in tensors if name not in shapes and not name.endswith(".inv_freq")]
     for names, fault in ((missing, "lacks"), (extra, "has no place for")):
@@ -215,7 +226,7 @@ def _check_tensors(folder: Path, config: Config, tensors: Tensors) -> None:
             )
     if config.tie_word_embeddings and "lm_head.weight" in tensors:
         # Training an untied head changes every row, so the first tells.
-        head, embed = tensors["lm_head.weight"], tensors["model.embed_tokens.weight"]
+        head, embed = tensors["lm_head.weight"], tensors[embedding]
         if not np.array_equal(head[:1], embed[:1]):
             raise AutoparError(
                 f"lm_head.weight in {folder} differs from the embedding, to which {CONFIG} ties "

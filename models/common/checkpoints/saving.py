@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,7 @@ def save(
     dtype: DTypeLike | None = None,
     source: PathLike | None = None,
     max_shard_bytes: int = 4 * 10**9,
+    files: Mapping[str, Any] | None = None,
 ) -> None:
     """Writes a checkpoint that `load` and transformers read, in place of any in `folder`.
 
@@ -66,6 +67,7 @@ def save(
         dtype: The type to store. By default, each leaf's own.
         source: A folder or hub id whose tokenizer and preprocessor files are copied along.
         max_shard_bytes: Weights that are larger go into several files with an index.
+        files: JSON contents by file name, to write in place of those copied from `source`.
     """
     pairs = paired(config, params)
     entries = [
@@ -78,12 +80,20 @@ def save(
             raise AutoparError(
                 f"Cannot store {entry.name} as {entry.dtype}. Use one of {', '.join(_FORMATS)}."
             )
+    for name in files or {}:
+        if Path(name).name != name or not name.endswith(".json") or name in (CONFIG, INDEX):
+            raise AutoparError(
+                f"files holds {name!r}. Give the name of a .json file other than {CONFIG} and "
+                f"{INDEX}, with no folder."
+            )
+    largest = max(entries, key=lambda entry: entry.nbytes)
+    contents = {**(files or {}), CONFIG: config_to_hf(config, largest.dtype.name)}
 
     tensors = (tensor for weight, leaf in pairs for tensor in _fetch(weight, leaf))
     failure = None
     if jax.process_index() == 0:
         try:
-            _write(Path(folder).expanduser(), config, entries, tensors, source, max_shard_bytes)
+            _write(Path(folder).expanduser(), contents, entries, tensors, source, max_shard_bytes)
         except (OSError, AutoparError) as error:
             failure = error
     failed = failure is not None
@@ -125,7 +135,7 @@ def _whole_layer(mesh: Mesh) -> Callable[[jax.Array, int | None], jax.Array]:
 
 def _write(
     folder: Path,
-    config: Config,
+    contents: Mapping[str, Any],
     entries: list[_Entry],
     tensors: Iterator[NDArray[Any]],
     source: PathLike | None,
@@ -139,8 +149,8 @@ def _write(
         for path in companions:
             shutil.copyfile(path, staging / path.name)
         _write_weights(staging, entries, tensors, max_shard_bytes)
-        largest = max(entries, key=lambda entry: entry.nbytes)
-        write_json(staging / CONFIG, config_to_hf(config, largest.dtype.name))
+        for name, content in contents.items():
+            write_json(staging / name, content)
         for path in staging.iterdir():
             sync(path)
     except BaseException:

@@ -1,0 +1,69 @@
+"""One record for each family of models, chosen by the `model_type` of `config.json`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from autopar.errors import AutoparError
+from autopar.models.common.config import Config, TowerConfig
+
+
+@dataclass(frozen=True, eq=False)
+class Tower:
+    """A vision tower, and how its pictures are laid out and written about."""
+
+    config: type[TowerConfig]
+    activation: str  # hidden_act in vision_config
+    width_keys: tuple[str, str]  # vision_config's names for its own width and the decoder's
+    prefix: str  # of its tensors' names in the published checkpoints
+    weights: str  # a table, as in weights.py
+    encode: Callable[..., Any]  # (vision config, params, batch, dtype, remat) -> tokens
+    boxes: Literal["tokens", "pixels", "thousandths"]  # how the model writes a box
+    stamps_frames: bool = False  # each step of a video is a run of tokens, after a time stamp
+
+
+@dataclass(frozen=True, eq=False)
+class ModelFamily:
+    """What sets a family apart. All share one decoder."""
+
+    model_type: str
+    architecture: str  # the class in transformers
+    defaults: Mapping[str, Any]  # what transformers gives a missing key, if `Config` does not
+    traits: Mapping[str, Any] = field(default_factory=dict)  # fixed fields of `TextConfig`
+    # Keys of config.json, false if missing, each with the fields of `TextConfig` that it sets.
+    switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    nested: bool = False  # config.json must have the decoder's settings under text_config
+    prefix: str = "model."  # of the decoder's tensors' names in the published checkpoints
+    tower: Tower | None = None
+
+    @property
+    def decoder_module(self) -> str:
+        """The path to the decoder's `layers` in the model that transformers 5 builds."""
+        return "model." if self.tower is None else "model.language_model."
+
+
+_FAMILIES: dict[str, ModelFamily] = {}
+
+
+def register(family: ModelFamily) -> None:
+    _FAMILIES[family.model_type] = family
+
+
+def family_named(model_type: object) -> ModelFamily:
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        raise AutoparError(
+            f"model_type is {model_type!r}, which is not supported. The families are "
+            f"{', '.join(sorted(_FAMILIES))}."
+        )
+    return _FAMILIES[model_type]
+
+
+def family_of(config: Config) -> ModelFamily:
+    family = family_named(config.model_type)
+    wanted = family.tower.config if family.tower else type(None)
+    if not isinstance(config.vision, wanted):
+        raise AutoparError(
+            f"A {config.model_type} model's config.vision must be a {wanted.__name__}, not "
+            f"{config.vision!r}."
+        )
+    return family
