@@ -71,7 +71,8 @@ def _derive(op: Op) -> Signature:
     limits: dict[Hashable, int] = {"query": tokens, "group": heads if heads > k.shape[-2] else 1}
     seeing = min(tokens, k.shape[-3])  # a causal mask is aligned at the end
     seen = seeing * (k.shape[-3] - seeing / 2) if op.params["causal"] else tokens * k.shape[-3]
-    pairs = math.prod(sizes) * heads * seen
+    own_segment = min(op.params.get("segment_length", math.inf) / max(k.shape[-3], 1), 1)
+    pairs = math.prod(sizes) * heads * seen * own_segment
     return signature(
         op,
         [queries, keys, keys, *masks, *([queries, queries[:-1], queries] if backward else [])],

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from autopar.errors import AutoparError
 from autopar.ops.attention.mask import NO_KEY
 from autopar.ops.attention.primitives import flash_attention_p, flash_attn_unpadded_p
-from autopar.ops.primitive import as_array, as_flag, bind
+from autopar.ops.primitive import as_array, as_flag, as_int, bind
 
 
 def flash_attention(
@@ -23,6 +23,7 @@ def flash_attention(
     segment_ids: ArrayLike | None = None,
     scale: float | None = None,
     causal: bool = False,
+    segment_length: int | None = None,
 ) -> Array:
     """Softmax attention in memory linear in the number of tokens.
 
@@ -33,13 +34,15 @@ def flash_attention(
         segment_ids: integers `[batch, seq]`. A token sees only tokens with its own id.
         scale: multiplies the scores; by default `dim ** -0.5`.
         causal: query i sees key j only if `j <= i + key seq - seq`.
+        segment_length: how long a token's segment is on average, for the planner's count of FLOPs.
+            It changes no value. By default, the whole row.
 
     Returns:
         An array like `q`. A query that sees no key gives 0.
     """
     op = "flash_attention"
     operands = q, k, _ = _checked_qkv(op, q, k, v)
-    params = _checked_params(op, scale, causal, q.shape[-1])
+    params = _checked_params(op, scale, causal, q.shape[-1], segment_length)
     mask = []
     if segment_ids is not None:
         ids = _checked_integers(op, "segment_ids", segment_ids, q.shape[:-3])
@@ -63,6 +66,7 @@ def flash_attn_unpadded(
     *,
     scale: float | None = None,
     causal: bool = False,
+    segment_length: int | None = None,
 ) -> Array:
     """Attention within each of several sequences that are packed end to end.
 
@@ -74,13 +78,14 @@ def flash_attn_unpadded(
             holds the tokens from `cu[s]` up to `cu[s + 1]`; repeat the last entry to pad.
         scale: multiplies the scores; by default `dim ** -0.5`.
         causal: in a segment, query i sees key j only if `j <= i + len_k - len_q`.
+        segment_length: as in `flash_attention`.
 
     Returns:
         An array like `q`. A query that sees no key, or lies in no segment, gives 0.
     """
     op = "flash_attn_unpadded"
     operands = q, k, _ = _checked_qkv(op, q, k, v)
-    params = _checked_params(op, scale, causal, q.shape[-1])
+    params = _checked_params(op, scale, causal, q.shape[-1], segment_length)
     cu_q = _checked_bounds(op, "cu_seqlens_q", cu_seqlens_q, q)
     cu_k = _checked_bounds(op, "cu_seqlens_k", cu_seqlens_k, k)
     if cu_q.shape != cu_k.shape:
@@ -112,7 +117,7 @@ def _checked_qkv(op: str, q: ArrayLike, k: ArrayLike, v: ArrayLike) -> tuple[Arr
     return q, k, v
 
 
-def _checked_params(op: str, scale: Any, causal: Any, dim: int) -> dict[str, Any]:
+def _checked_params(op: str, scale: Any, causal: Any, dim: int, length: Any) -> dict[str, Any]:
     try:
         factor = dim**-0.5 if scale is None else float(scale)
     except (TypeError, ValueError):
@@ -122,7 +127,12 @@ def _checked_params(op: str, scale: Any, causal: Any, dim: int) -> dict[str, Any
             f"{op}: scale must be a finite Python number, not {scale!r}. "
             "To scale by a traced value, multiply q by it."
         )
-    return {"scale": factor, "causal": as_flag(op, "causal", causal)}
+    params = {"scale": factor, "causal": as_flag(op, "causal", causal)}
+    if length is None:
+        return params
+    if (length := as_int(op, "segment_length", length)) < 1:
+        raise AutoparError(f"{op}: segment_length must be 1 or more, not {length}.")
+    return params | {"segment_length": length}
 
 
 def _checked_integers(op: str, name: str, given: ArrayLike, batch: tuple[int, ...]) -> Array:

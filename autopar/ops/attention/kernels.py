@@ -41,6 +41,7 @@ def lower_attention(
     op: str, platform: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any
 ) -> Any:
     """The lowering rule of every attention primitive on every platform."""
+    params.pop("segment_length", None)  # kernels go by the segments themselves
     call, target = call_of(op, context.avals_in, params["causal"]), _target(platform, context)
     partitioned = _is_partitioned(context)
     choice = choose(call, target, partitioned)
