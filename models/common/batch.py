@@ -11,7 +11,7 @@ A batch is a dict of NumPy arrays that all lead with the batch dimension:
     patch_positions  [rows, patches, 2]          height and width within the picture
     cu_seqlens       [rows, segments + 1]        where each frame's patches start
 
-A text-only model has the first four, with one coordinate in a position.
+A text-only model has the first four, with one coordinate in a position. A tower may add more.
 """
 
 from collections.abc import Sequence
@@ -26,11 +26,13 @@ from autopar.models.common.config import Config
 from autopar.models.common.examples import (
     IGNORED,
     Example,
-    Patches,
     split_patches,
     split_rows,
     vision_of,
+    with_intervals,
 )
+from autopar.models.common.family import family_of
+from autopar.models.common.rows import fill
 
 Batch = dict[str, Any]
 _Row = Sequence[tuple[Example, NDArray[Any]]]  # its examples, each with the places of its tokens
@@ -56,6 +58,7 @@ def make_batch(
     pixel_values_videos: ArrayLike | None = None,
     video_grid_thw: ArrayLike | None = None,
     *,
+    second_per_grid_ts: ArrayLike | None = None,
     mm_token_type_ids: ArrayLike | None = None,
     rows: int | None = None,
     sizes: Sizes | None = None,
@@ -74,6 +77,7 @@ def make_batch(
         image_grid_thw: Each picture's time, height and width, in patches.
         pixel_values_videos: As `pixel_values`, for videos.
         video_grid_thw: As `image_grid_thw`, for videos.
+        second_per_grid_ts: For each video, the seconds between steps of its time. By default 1.
         mm_token_type_ids: Accepted because the processor returns it. The ids say the same.
         rows: Pad to so many rows. The added rows add nothing to the loss or its gradient.
         sizes: Pad to these sizes. By default, to the smallest bucket that fits.
@@ -82,6 +86,8 @@ def make_batch(
     videos = split_patches(
         config, ("pixel_values_videos", "video_grid_thw"), pixel_values_videos, video_grid_thw
     )
+    if second_per_grid_ts is not None:
+        videos = with_intervals(videos, second_per_grid_ts)
     examples, real = split_rows(config, input_ids, attention_mask, labels, images, videos)
     placed = [
         [(example, np.flatnonzero(mask))] for example, mask in zip(examples, real, strict=True)
@@ -160,10 +166,13 @@ def abstract_batch(
             "patch_positions": (patches, 2),
             "cu_seqlens": (segments + 1,),
         }
-    return {
-        name: jax.ShapeDtypeStruct((rows, *shape), "float32" if name == "pixel_values" else "int32")
+    row = {
+        name: jax.ShapeDtypeStruct(shape, "float32" if name == "pixel_values" else "int32")
         for name, shape in shapes.items()
     }
+    if tower := family_of(config).tower:
+        row |= tower.arrays(vision, patches, segments)
+    return {name: jax.ShapeDtypeStruct((rows, *a.shape), a.dtype) for name, a in row.items()}
 
 
 def _needed(groups: Sequence[Sequence[Example]], seq: int) -> Sizes:
@@ -217,70 +226,7 @@ def _assemble(
         try:
             for number, (example, places) in enumerate(examples, start=1):
                 arrays["attention_mask"][places] = number
-                filled = _fill(config, arrays, example, places, *filled)
+                filled = fill(config, arrays, example, places, *filled)
         except AutoparError as error:
             raise AutoparError(f"Row {row} of the batch: {error}") from None
     return batch
-
-
-def _fill(
-    config: Config, row: Batch, example: Example, places: NDArray[Any], patch: int, segment: int
-) -> tuple[int, int]:
-    """Writes an example after the row's first patches and segments. Returns the new counts."""
-    ids, labels = example.input_ids, example.labels
-    for name, tokens in (("input_ids", ids), ("labels", labels[labels != IGNORED])):
-        if (bad := (tokens < 0) | (tokens >= config.text.vocab_size)).any():
-            raise AutoparError(
-                f"{name} holds {tokens[bad][0]}, which is outside the vocabulary of "
-                f"{config.text.vocab_size}. Is the tokenizer this model's?"
-            )
-    row["input_ids"][places] = ids
-    row["targets"][places[:-1]] = labels[1:]
-    if config.vision is None:
-        row["position_ids"][places, 0] = np.arange(len(ids))
-        return patch, segment
-
-    merge, group = config.vision.spatial_merge_size, config.vision.patches_per_token
-    token = position = 0
-    for start, item in _vision_spans(config, example):
-        time, height, width = item.grid
-        row["position_ids"][places[token:start]] = position + np.arange(start - token)[:, None]
-        position += start - token
-
-        cells = np.indices((time, height // merge, width // merge)).reshape(3, -1).T
-        token = start + len(cells)
-        row["position_ids"][places[start:token]] = position + cells
-        row["vision_index"][places[start:token]] = patch // group + np.arange(len(cells))
-        position += cells.max() + 1
-
-        # The patches of one token lie together: the cell's corner, plus a place within the cell.
-        within = np.indices((merge, merge)).reshape(2, -1).T
-        patches = slice(patch, patch + len(item.pixel_values))
-        row["pixel_values"][patches] = item.pixel_values
-        row["patch_positions"][patches] = (merge * cells[:, None, 1:] + within).reshape(-1, 2)
-        frame_ends = patch + height * width * np.arange(1, time + 1)
-        row["cu_seqlens"][segment + 1 : segment + 1 + time] = frame_ends
-        patch, segment = patches.stop, segment + time
-    row["position_ids"][places[token:]] = position + np.arange(len(ids) - token)[:, None]
-    row["cu_seqlens"][segment:] = patch  # the spare segments are empty
-    return patch, segment
-
-
-def _vision_spans(config: Config, example: Example) -> list[tuple[int, Patches]]:
-    """The row's pictures and videos in order of appearance, each with its first token's index."""
-    spans = []
-    for kind, token_id, items in (
-        ("image", config.image_token_id, example.images),
-        ("video", config.video_token_id, example.videos),
-    ):
-        found = np.flatnonzero(example.input_ids == token_id)
-        counts = [len(item.pixel_values) // vision_of(config).patches_per_token for item in items]
-        runs = np.split(found, np.cumsum(counts)[:-1]) if items else []
-        if len(found) != sum(counts) or any(run[-1] - run[0] >= len(run) for run in runs):
-            breaks = np.flatnonzero(np.diff(found) > 1) + 1
-            raise AutoparError(
-                f"the {kind} tokens come in runs of {[len(run) for run in np.split(found, breaks)]}"
-                f", but the grids call for {counts}. List the grids in order of appearance."
-            )
-        spans += [(int(run[0]), item) for run, item in zip(runs, items, strict=True)]
-    return sorted(spans, key=lambda span: span[0])

@@ -99,7 +99,8 @@ class TextConfig:
         if self.head_dim % 2:
             raise AutoparError(f"The head size, {self.head_dim}, must be even: RoPE turns pairs.")
         sections = self.mrope_section
-        if sections and (len(sections) != 3 or 2 * sum(sections) != self.head_dim):
+        fills = self.mrope_interleaved or 2 * sum(sections) == self.head_dim
+        if sections and (len(sections) != 3 or not fills):
             raise AutoparError(
                 f"mrope_section is {list(sections)}, but must be three numbers that add "
                 f"up to half of the head size, {self.head_dim}."

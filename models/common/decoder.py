@@ -5,7 +5,7 @@ v vocabulary, r an adapter's rank.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def embed(config: Config, params: Params, ids: Array, dtype: DTypeLike) -> Array
         return jnp.where(ids[..., None] == config.pad_token_id, jax.lax.stop_gradient(x), x)
 
 
-def place_vision_tokens(x: Array, vision_tokens: Array, index: Array) -> Array:
+def place_vision_tokens(x: Array | float, vision_tokens: Array, index: Array) -> Array:
     """Puts token `index` of a row's own vision tokens wherever `index` is not -1."""
     with jax.named_scope("text/place"):
         index = jnp.expand_dims(index, -1)
@@ -48,14 +48,18 @@ def layers(
     attend: Attend,
     *,
     adapter: Params | None = None,
+    additions: Sequence[Array] = (),
     memory: Any = None,
     keep_keys: bool = False,
     remat: bool = False,
 ) -> tuple[Array, Any]:
-    """The last layer's output and, with `keep_keys`, every layer's keys and values."""
+    """The last layer's output and, with `keep_keys`, every layer's keys and values.
 
-    def block(x: Array, sliced: tuple[Params, Params, Any]) -> tuple[Array, Any]:
-        layer, low_rank, own_memory = sliced
+    The first of `additions` is added to the first layer's output, and so on.
+    """
+
+    def block(x: Array, sliced: tuple[Params, Params, Any, list[Array]]) -> tuple[Array, Any]:
+        layer, low_rank, own_memory, is_own = sliced
         with jax.named_scope("block"):
             normed = rms_norm(layer["norm1"], x, config.rms_norm_eps)
             with jax.named_scope("attn"):
@@ -68,11 +72,14 @@ def layers(
                 x = x + project("o", "bshd,hdm->bsm", attend(q, k, v, own_memory))
             normed = rms_norm(layer["norm2"], x, config.rms_norm_eps)
             x = x + _mlp(layer["mlp"], low_rank.get("mlp", {}), normed)
+            for wanted, addition in zip(is_own, additions, strict=True):
+                x = x + jnp.where(wanted, addition, 0)
             return x, (k, v) if keep_keys else None
 
     with jax.named_scope("text"):
         cos, sin = _rotary(config, positions)
-        return scan_layers(block, x, (params["layers"], adapter or {}, memory), remat)
+        owners = list(np.eye(len(additions), config.num_hidden_layers, dtype=bool))
+        return scan_layers(block, x, (params["layers"], adapter or {}, memory, owners), remat)
 
 
 def head(config: TextConfig, params: Params, x: Array) -> Array:

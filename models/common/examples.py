@@ -1,7 +1,8 @@
 """One unpadded sample, and how to cut the Hugging Face processor's arrays into such samples."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,13 @@ class Patches:
     pixel_values: NDArray[Any]  # [time * height * width, patch_dim]
     grid: tuple[int, int, int]  # time, height and width, in patches
     interval: float = 1.0  # seconds from one step of a video's time to the next
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.interval < math.inf:
+            raise AutoparError(
+                f"The steps of a video are {self.interval} seconds apart. Give a finite time of 0 "
+                "or more."
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +104,16 @@ def split_patches(
         )
     pieces = np.split(pixels, counts.cumsum()[:-1])
     return [Patches(piece, tuple(grid)) for piece, grid in zip(pieces, thw.tolist(), strict=True)]
+
+
+def with_intervals(videos: list[Patches], second_per_grid_ts: ArrayLike) -> list[Patches]:
+    seconds = np.asarray(second_per_grid_ts)
+    if seconds.shape != (len(videos),) or seconds.dtype.kind not in "iuf":
+        raise AutoparError(
+            f"second_per_grid_ts must hold a number for each of the {len(videos)} videos, but is "
+            f"{seconds.dtype} of shape {seconds.shape}."
+        )
+    return [replace(one, interval=float(gap)) for one, gap in zip(videos, seconds, strict=True)]
 
 
 def _deal(

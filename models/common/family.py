@@ -14,12 +14,22 @@ class Tower:
 
     config: type[TowerConfig]
     activation: str  # hidden_act in vision_config
-    width_keys: tuple[str, str]  # vision_config's names for its own width and the decoder's
-    prefix: str  # of its tensors' names in the published checkpoints
     weights: str  # a table, as in weights.py
-    encode: Callable[..., Any]  # (vision config, params, batch, dtype, remat) -> tokens
+    # (config, params, batch, dtype, remat) -> a list of [rows, tokens, hidden]. The first stands in
+    # for the tokens' embeddings, and the rest are added to the outputs of the first layers.
+    encode: Callable[..., list[Any]]
     boxes: Literal["tokens", "pixels", "thousandths"]  # how the model writes a box
     stamps_frames: bool = False  # each step of a video is a run of tokens, after a time stamp
+    # vision_config's names for its own width and the decoder's.
+    width_keys: tuple[str, str] = ("hidden_size", "out_hidden_size")
+    prefix: str = "visual."  # of its tensors' names in the published checkpoints
+    # (config, patches, segments) -> a `ShapeDtypeStruct` for each array that it adds to a row.
+    arrays: Callable[..., dict[str, Any]] = lambda *_: {}
+    # (config, row, Patches, their slice of the row, their tokens' places). Called on the host, once
+    # a picture is in the arrays that all towers have.
+    fill: Callable[..., None] = lambda *_: None
+    # (config, Patches) -> how far the time position moves from one step of a video to the next.
+    time_step: Callable[..., Any] = lambda *_: 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +38,8 @@ class ModelFamily:
 
     model_type: str
     architecture: str  # the class in transformers
-    defaults: Mapping[str, Any]  # what transformers gives a missing key, if `Config` does not
+    # What transformers gives a missing key, where that is not what `Config` does.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     traits: Mapping[str, Any] = field(default_factory=dict)  # fixed fields of `TextConfig`
     # Keys of config.json, false if missing, each with the fields of `TextConfig` that it sets.
     switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

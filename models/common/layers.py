@@ -1,7 +1,7 @@
-"""The pieces that both towers use. Weights are cast where they are used, one layer at a time."""
+"""The pieces that the decoder and the vision towers use. Weights are cast where they are used."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from autopar.models.common.weights import Params
+
+Carry = TypeVar("Carry")
 
 
 def _widen(x: Array) -> Array:
@@ -21,20 +23,21 @@ def linear(equation: str, x: Array, weight: Array, bias: Array | None = None) ->
     return y if bias is None else y + bias.astype(x.dtype)
 
 
-def rms_norm(params: Params, x: Array, eps: float) -> Array:
+def rms_norm(params: Params, x: Array, eps: float = 1e-6) -> Array:
     with jax.named_scope("norm"):
         return jnp.astype(_unit_rms(_widen(x), eps) * params["scale"], x.dtype)
 
 
 def layer_norm(params: Params, x: Array, eps: float = 1e-6) -> Array:
+    """Over as many of the last dimensions as the scale has."""
     with jax.named_scope("norm"):
-        y = _widen(x)
-        y = _unit_rms(y - jnp.mean(y, axis=-1, keepdims=True), eps)
+        y, axes = _widen(x), tuple(range(-params["scale"].ndim, 0))
+        y = _unit_rms(y - jnp.mean(y, axis=axes, keepdims=True), eps, axes)
         return jnp.astype(y * params["scale"] + params["bias"], x.dtype)
 
 
-def _unit_rms(x: Array, eps: float) -> Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+def _unit_rms(x: Array, eps: float, axes: tuple[int, ...] = (-1,)) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=axes, keepdims=True) + eps)
 
 
 def rotary(positions: Array, speeds: NDArray[Any]) -> tuple[Array, Array]:
@@ -55,7 +58,7 @@ def rotate(x: Array, cos: Array, sin: Array) -> Array:
 
 
 def scan_layers(
-    layer: Callable[[Array, Any], tuple[Array, Any]], x: Array, stacked: Any, remat: bool
-) -> tuple[Array, Any]:
+    layer: Callable[[Carry, Any], tuple[Carry, Any]], x: Carry, stacked: Any, remat: bool
+) -> tuple[Carry, Any]:
     # The loop already keeps XLA from merging the recomputation with the forward pass.
     return jax.lax.scan(jax.checkpoint(layer, prevent_cse=False) if remat else layer, x, stacked)

@@ -79,11 +79,17 @@ def hidden_states(
         # Each packed example is a segment. So is padding, wherever it lies, so none sees it.
         return ops.flash_attention(q, k, v, segment_ids=batch["attention_mask"], causal=True)
 
+    vision_tokens: list[Array] = []
     if tower := family_of(config).tower:
-        vision_tokens = tower.encode(config.vision, params["vision"], batch, dtype, remat)
+        with jax.named_scope("vision"):
+            vision_tokens = tower.encode(config.vision, params["vision"], batch, dtype, remat)
     x = decoder.embed(config, params["text"], batch["input_ids"], dtype)
-    if tower:
-        x = decoder.place_vision_tokens(x, vision_tokens, batch["vision_index"])
+    if vision_tokens:
+        x = decoder.place_vision_tokens(x, vision_tokens[0], batch["vision_index"])
+    additions = [
+        decoder.place_vision_tokens(0, tokens, batch["vision_index"])
+        for tokens in vision_tokens[1:]
+    ]
     positions = batch["position_ids"]
     return decoder.layers(
         config.text,
@@ -92,6 +98,7 @@ def hidden_states(
         positions,
         attend,
         adapter=adapter,
+        additions=additions,
         keep_keys=keep_keys,
         remat=remat,
     )

@@ -22,8 +22,9 @@ Params = dict[str, Any]
 MeshAxes = str | tuple[str, ...] | None
 
 # path in params | its axes | name in a checkpoint | its axes there, if they differ.
-# A name with {} is one tensor per layer; in params, these are stacked on a leading axis.
-# A row that opens with "flag: " is there only if that field of the config is true.
+# A name with {} is one tensor per layer; in params, these are stacked on a leading axis, whose
+# size goes by the first word of the path.
+# A row that opens with "flag: " is there only if that field of `TextConfig` is true.
 _TEXT = """
 embed | vocab hidden | embed_tokens.weight
 layers/norm1/scale | hidden | layers.{}.input_layernorm.weight
@@ -101,18 +102,18 @@ def weights(config: Config) -> list[Weight]:
     }
 
     def parse(table: str, tower: str, prefix: str, sizes: dict[str, int]) -> Iterator[Weight]:
-        for line in table.strip().splitlines():
+        for line in filter(None, table.splitlines()):
             flag, _, row = line.rpartition(": ")
-            if flag and not getattr(getattr(config, tower), flag):
-                continue
             path, axes, name, *stored = row.split(" | ")
+            layers = sizes[path.partition("/")[0]] if "{}" in name else None
+            if layers == 0 or (flag and not getattr(text, flag)):
+                continue
             words = re.findall(r"\(.*?\)|\w+", stored[0] if stored else axes)
             groups = tuple(tuple(word.strip("()").split()) for word in words)
             shape = tuple(math.prod(sizes[axis] for axis in group) for group in groups)
             if vision and "pixels" in axes:  # stored as the kernel of a 3-D convolution
                 side = vision.patch_size
                 shape = (shape[0], vision.in_channels, vision.temporal_patch_size, side, side)
-            layers = sizes[path.partition("/")[0]] if "{}" in name else None
             names = tuple(prefix + name.format(layer) for layer in range(layers or 1))
             own_sizes = {axis: sizes[axis] for axis in axes.split()}
             yield Weight((tower, *path.split("/")), own_sizes, layers, names, groups, shape)

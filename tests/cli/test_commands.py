@@ -143,7 +143,7 @@ def test_calibration_turns_times_into_the_cost_models_rates(monkeypatch):
 def test_demo_without_the_rule_for_expand(autopar):
     code, out, _ = autopar("demo --without-rule expand")
     assert code == 1 and out.count("\n== ") == 1  # it stops before the second plan, and training
-    assert "missing rule" in out and "qwen2_vl/vision.py:" in out
+    assert "missing rule" in out and "common/vision.py:" in out
 
 
 @pytest.mark.slow

@@ -1,13 +1,18 @@
 """Against transformers itself. Skipped unless it and torch are installed."""
 
+import functools
+import json
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
+from autopar import models
 from autopar.models import qwen2_vl as qwen
-from tests.models import fixtures
+from autopar.models.common.checkpoints.hf_config import config_from_hf
+from autopar.models.common.family import family_of
+from tests.models import families, fixtures
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -39,3 +44,71 @@ def test_transformers_loads_what_is_saved_and_agrees_on_videos_and_padding(tiny,
     config_again, params_again = qwen.load(tmp_path / "again")
     assert config_again == config
     jax.tree.map(np.testing.assert_array_equal, params_again, params)
+
+
+YARN = {"rope_type": "yarn", "factor": 3.0, "beta_fast": 8, "beta_slow": 2, "truncate": False}
+TEXT, TOWER = (families.SETTINGS["qwen3_vl"][key] for key in ("text_config", "vision_config"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *((name, {}) for name in families.NAMES),
+        (
+            "llama",
+            {"attention_bias": False, "mlp_bias": False, "head_dim": 4, "pad_token_id": None},
+        ),
+        ("qwen3", {"attention_bias": True, "rope_scaling": YARN | {"attention_factor": 1.3}}),
+        ("qwen3_vl", {"vision_config": TOWER | {"deepstack_visual_indexes": []}}),
+        (
+            "qwen3_vl",
+            {
+                "tie_word_embeddings": False,
+                "text_config": TEXT | {"num_hidden_layers": 2, "rope_scaling": YARN},
+                "vision_config": TOWER | {"deepstack_visual_indexes": [3, 9, 0, 1]},
+            },
+        ),
+    ],
+)
+def test_every_gradient_agrees_and_what_is_saved_computes_the_same(tmp_path, name, changes):
+    model = families.torch_model(name, **changes)
+    model.save_pretrained(tmp_path / "theirs")
+    wanted_logits, wanted_loss, wanted_grads = families.torch_results(name, model)
+
+    (config, params), given = models.load(tmp_path / "theirs"), families.inputs(name)
+    run = fixtures.quick_jit(families.everything, static_argnums=0)
+    logits, loss, grads = jax.device_get(run(config, params, models.make_batch(config, **given)))
+    real = np.nonzero(given["attention_mask"])
+    np.testing.assert_allclose(logits[real], wanted_logits, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(loss, wanted_loss, rtol=1e-6)
+    same = functools.partial(np.testing.assert_allclose, atol=1e-5, rtol=0)
+    jax.tree.map(same, models.to_hf(config, grads), wanted_grads)
+    assert model.get_submodule(family_of(config).decoder_module + "layers.0.self_attn.q_proj")
+
+    models.save(tmp_path / "ours", config, params)
+    again = families.torch_model(name, tmp_path / "ours")
+    same(families.torch_results(name, again)[0], wanted_logits)
+    assert again.config.get_text_config().eos_token_id == [3, 2]
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_missing_keys_get_the_defaults_of_transformers(name):
+    filled = json.loads(transformers.AutoConfig.for_model(name).to_json_string(use_diff=False))
+    assert config_from_hf({"model_type": name}) == config_from_hf(filled)
+
+
+@pytest.mark.slow
+def test_a_published_llama_gives_the_same_logits():
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    except OSError:
+        pytest.skip("The hub cannot be reached.")
+    ids = tokenizer(["Four devices split a matrix, and each holds a quarter."], return_tensors="pt")
+    with torch.no_grad():
+        wanted = families.torch_model("llama", source)(**ids).logits.numpy()
+    config, params = models.load(source)
+    batch = models.make_batch(config, ids["input_ids"].numpy())
+    found = jax.jit(models.forward, static_argnums=0)(config, params, batch)
+    np.testing.assert_allclose(found[:, : wanted.shape[1]], wanted, atol=1e-3, rtol=0)

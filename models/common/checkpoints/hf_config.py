@@ -93,6 +93,8 @@ def _read_text(family: ModelFamily, stored: Json) -> TextConfig:
     _require(text, _FIXED | {"hidden_act": "silu"})
     if text.get("use_sliding_window") or "sliding_attention" in (text.get("layer_types") or ()):
         raise AutoparError("Sliding-window attention (use_sliding_window) is not supported.")
+    for kind in text.get("layer_types") or ():
+        _require({"layer_types": kind}, {"layer_types": "full_attention"})
     if text.get("num_key_value_heads", 0) is None:
         text["num_key_value_heads"] = text.get("num_attention_heads")
 
@@ -117,7 +119,7 @@ def _write_text(family: ModelFamily, config: TextConfig) -> Json:
     if config.mrope_section:
         rope = {"type": "mrope", "mrope_section": list(config.mrope_section)}
     if config.mrope_interleaved:
-        rope |= {"type": "default", "mrope_interleaved": True}
+        rope |= {"type": "default", "rope_type": "default", "mrope_interleaved": True}
     for name, scaling in SCALINGS.items():
         if config.rope_scaling and type(config.rope_scaling) is scaling:
             rope |= {"type": name, "rope_type": name, **_given(asdict(config.rope_scaling))}

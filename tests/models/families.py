@@ -1,0 +1,193 @@
+"""A tiny model of each family, and a batch that takes every path through it.
+
+`python -m tests.models.families` has transformers write them to tests/data/families.
+"""
+
+import copy
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from autopar import models
+
+FOLDER = Path(__file__).parents[1] / "data" / "families"
+PAD, START, END, IMAGE, VIDEO = 0, 60, 61, 62, 63
+
+_TEXT = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 0.01,
+    "rope_theta": 50.0,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": [3, 2],
+    "pad_token_id": PAD,
+}
+_IDS = {
+    "vision_start_token_id": START,
+    "vision_end_token_id": END,
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+}
+_TOWER = {"num_heads": 2, "patch_size": 2}
+_NEWER_TOWER = _TOWER | {"hidden_size": 16, "intermediate_size": 20, "out_hidden_size": 32}
+_MROPE = {"rope_scaling": {"type": "mrope", "mrope_section": [1, 1, 2]}}
+_STRETCH = {"factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SETTINGS = {
+    "llama": _TEXT | {"attention_bias": True, "mlp_bias": True, "rope_scaling": _STRETCH | _LLAMA3},
+    "qwen2": _TEXT
+    | {"tie_word_embeddings": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "qwen3": _TEXT | {"head_dim": 12, "rope_scaling": _STRETCH | {"rope_type": "yarn"}},
+    "qwen2_vl": _IDS
+    | {
+        "text_config": _TEXT | _MROPE,
+        "vision_config": _TOWER | {"depth": 2, "embed_dim": 16, "hidden_size": 32},
+    },
+    "qwen2_5_vl": _IDS
+    | {
+        "text_config": _TEXT | _MROPE,
+        "vision_config": _NEWER_TOWER
+        | {"depth": 3, "window_size": 8, "fullatt_block_indexes": [1], "tokens_per_second": 5},
+    },
+    "qwen3_vl": _IDS
+    | {
+        "tie_word_embeddings": True,
+        "text_config": _TEXT
+        | {
+            "num_hidden_layers": 3,
+            "head_dim": 16,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [4, 3, 1]},
+        },
+        "vision_config": _NEWER_TOWER
+        | {"depth": 4, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]},
+    },
+}
+NAMES = list(SETTINGS)
+WITH_TOWERS = [name for name in NAMES if name.endswith("_vl")]
+
+
+def inputs(name):
+    """Three rows, padded on the right, on the left and not at all, as a processor gives them.
+
+    Windows are 2 x 2 tokens, and divide no picture. The padding token also occurs as a real one.
+    """
+    rng = np.random.default_rng(0)
+
+    def picture(tokens, kind=IMAGE):
+        return [START, *[kind] * tokens, END]
+
+    def video(steps, tokens):
+        if name == "qwen3_vl":
+            return [id_ for step in range(steps) for id_ in (40 + step, *picture(tokens, VIDEO))]
+        return picture(steps * tokens, VIDEO)
+
+    first = [1, *picture(15), 7, PAD, 8, 9, 3]
+    second = [1, 10, *video(2, 3), 11, 12, 13]
+    third = [1, *video(3, 6), 14, *picture(3), 15, *picture(1), 16, 17, 18, 2]
+    width = len(third)
+    ids = np.array(
+        [first + [PAD] * (width - len(first)), [PAD] * (width - len(second)) + second, third]
+    )
+    place = np.arange(width)
+    mask = np.stack([place < len(first), place >= width - len(second), place >= 0])
+    pictures = {}
+    if name in WITH_TOWERS:
+        pictures = {
+            "pixel_values": rng.uniform(-2, 2, (4 * 19, 24)).astype(np.float32),
+            "image_grid_thw": np.array([[1, 6, 10], [1, 6, 2], [1, 2, 2]]),
+            "pixel_values_videos": rng.uniform(-2, 2, (4 * 24, 24)).astype(np.float32),
+            "video_grid_thw": np.array([[2, 2, 6], [3, 4, 6]]),
+        }
+    else:
+        ids = np.where(ids >= START, rng.integers(4, START, ids.shape), ids)
+    if name == "qwen2_5_vl":
+        pictures["second_per_grid_ts"] = np.float32([0.5, 0.7])
+    labels = np.where(mask & (ids < START) & (ids != 1), ids, -100)
+    return {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels, **pictures}
+
+
+def sizes(name):
+    return models.Sizes(96, 176, 8) if name in WITH_TOWERS else models.Sizes(96, 0, 0)
+
+
+@functools.cache
+def load(name):
+    config, params = models.load(FOLDER / name)
+    return config, jax.device_get(params)
+
+
+def everything(config, params, batch):
+    loss, grads = jax.value_and_grad(models.loss, argnums=1)(config, params, batch)
+    return models.forward(config, params, batch), loss, grads
+
+
+def sketch(gradients):
+    """Every gradient, with each row of a matrix summed in uneven shares to keep the file small."""
+    rows = (gradients[name].reshape(len(gradients[name]), -1) for name in sorted(gradients))
+    return np.concatenate([g @ np.cos(np.arange(g.shape[1], dtype=np.float32)) for g in rows])
+
+
+def assert_matches_reference(name, logits, loss, grads):
+    real = inputs(name)["attention_mask"] == 1
+    with np.load(FOLDER / name / "reference.npz") as wanted:
+        found = np.asarray(logits)[:3, : real.shape[1]][real]
+        np.testing.assert_allclose(found, wanted["logits"], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(loss, wanted["loss"], rtol=1e-6)
+        found = sketch(models.to_hf(load(name)[0], jax.device_get(grads)))
+        np.testing.assert_allclose(found, wanted["gradients"], atol=1e-5, rtol=0)
+
+
+def torch_model(name, folder=None, **changes):
+    """transformers' model from `folder`, or one with large random weights, norms and biases."""
+    import torch
+    import transformers
+
+    auto = getattr(
+        transformers, "AutoModelFor" + ("ImageTextToText" if "vl" in name else "CausalLM")
+    )
+    if folder is not None:
+        model, faults = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        assert not any(faults.values())
+        return model
+    torch.manual_seed(0)
+    settings = copy.deepcopy(SETTINGS[name] | changes)
+    model = auto.from_config(transformers.AutoConfig.for_model(name, **settings))
+    for key, leaf in model.named_parameters():
+        spread = 0.3 if leaf.ndim == 1 else leaf[0].numel() ** -0.5
+        leaf.data.normal_(leaf.ndim == 1 and key.endswith("weight"), spread)
+    return model
+
+
+def torch_results(name, model):
+    """The real tokens' logits, the loss, and the gradients under the published names."""
+    import torch
+
+    given = inputs(name)
+    if name in WITH_TOWERS:
+        given["mm_token_type_ids"] = np.maximum(given["input_ids"] - END, 0)
+    output = model(**{key: torch.tensor(array) for key, array in given.items()})
+    output.loss.backward()
+    gradients = {}
+    for key, leaf in model.named_parameters():
+        if name != "qwen3_vl":
+            key = key.replace("model.visual.", "visual.").replace("language_model.", "")
+        gradients[key] = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).numpy()
+    logits = output.logits.detach().numpy()[given["attention_mask"] == 1]
+    return logits, output.loss.item(), gradients
+
+
+if __name__ == "__main__":
+    for name in NAMES:
+        torch_model(name).bfloat16().save_pretrained(FOLDER / name)
+        (FOLDER / name / "generation_config.json").unlink()
+        logits, loss, gradients = torch_results(name, torch_model(name, FOLDER / name))
+        np.savez(
+            FOLDER / name / "reference.npz", logits=logits, loss=loss, gradients=sketch(gradients)
+        )

@@ -1,0 +1,134 @@
+"""Every family against what transformers computed for it."""
+
+import functools
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from autopar import AutoparError, models
+from autopar.models.common.examples import Patches, split_patches, split_rows, with_intervals
+from tests.models import families
+from tests.models.fixtures import quick_jit
+
+run = quick_jit(families.everything, static_argnums=0)
+# Qwen2-VL has quick tests of its own.
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name == "qwen2_vl")) for name in families.NAMES
+]
+
+
+def examples(name):
+    config, given = families.load(name)[0], families.inputs(name)
+    images, videos = (
+        split_patches(config, keys, *map(given.get, keys))
+        for keys in (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw"))
+    )
+    videos = with_intervals(videos, given.get("second_per_grid_ts", [1] * len(videos)))
+    arrays = (given[key] for key in ("input_ids", "attention_mask", "labels"))
+    return split_rows(config, *arrays, images, videos)[0]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_loss_and_gradients_match_packed_or_not(name):
+    (config, params), shape = families.load(name), {"rows": 3, "sizes": families.sizes(name)}
+    found = run(config, params, models.make_batch(config, **families.inputs(name), **shape))
+    families.assert_matches_reference(name, *found)
+    assert np.isfinite(found[0]).all()
+
+    apart = examples(name)
+    for batch in (models.collate(config, apart, **shape), models.pack(config, [apart], **shape)):
+        same = functools.partial(np.testing.assert_allclose, atol=1e-5)
+        jax.tree.map(same, run(config, params, batch)[1:], found[1:])
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "qwen3")) for n in families.NAMES]
+)
+def test_cached_decoding_gives_the_logits_of_the_whole_text(name):
+    (config, params), whole = families.load(name), examples(name)
+    with np.load(families.FOLDER / name / "reference.npz") as stored:
+        wanted = stored["logits"]
+    ends = np.cumsum([len(one.input_ids) for one in whole])
+    prompts = [replace(one, input_ids=one.input_ids[:-2], labels=one.labels[:-2]) for one in whole]
+
+    prefill = quick_jit(models.prefill, static_argnums=(0, 3))
+    step = quick_jit(models.decode_step, static_argnums=0)
+    logits, cache = prefill(config, params, models.collate(config, prompts), 2)
+    np.testing.assert_allclose(logits, wanted[ends - 3], atol=1e-4)
+    for at in (-2, -1):
+        logits, cache = step(config, params, cache, np.array([one.input_ids[at] for one in whole]))
+        np.testing.assert_allclose(logits, wanted[ends + at], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", families.NAMES)
+def test_saving_keeps_the_tensors_and_the_config(name, tmp_path):
+    config, params = families.load(name)
+    models.save(tmp_path, config, params, dtype="bfloat16")
+    saved, source = (load_file(f / "model.safetensors") for f in (tmp_path, families.FOLDER / name))
+    jax.tree.map(np.testing.assert_array_equal, saved, source)
+    assert models.load_config(tmp_path) == config
+    stored = json.loads((tmp_path / "config.json").read_text())
+    text = stored.get("text_config", stored)
+    assert (text["eos_token_id"], text["pad_token_id"], config.eos_token_id) == ([3, 2], 0, 3)
+
+
+def test_given_files_are_saved_in_place_of_the_copied_ones(tiny, tmp_path, model_folder):
+    files = {"preprocessor_config.json": {"max_pixels": 784}}
+    models.save(tmp_path / "out", *tiny, source=model_folder, files=files)
+    assert json.loads((tmp_path / "out/preprocessor_config.json").read_text())["max_pixels"] == 784
+    assert (tmp_path / "out/tokenizer.json").exists()
+    for name in ("config.json", "inner/notes.json", "model.safetensors"):
+        with pytest.raises(AutoparError, match=f"files holds '{name}'"):
+            models.save(tmp_path / "out", *tiny, files={name: {}})
+
+
+def test_a_config_that_its_family_cannot_store_is_not_saved(tmp_path):
+    config, params = families.load("qwen3")
+    with pytest.raises(AutoparError, match=r"llama model cannot have this qk_norm"):
+        models.save(tmp_path, replace(config, model_type="llama"), params)
+    with pytest.raises(AutoparError, match=r"qwen3_vl model's config\.vision"):
+        models.save(tmp_path, replace(config, model_type="qwen3_vl"), params)
+
+
+def test_a_text_only_batch_has_no_vision_arrays():
+    config, apart = families.load("llama")[0], examples("llama")
+    batch = models.collate(config, apart)
+    assert batch.keys() == {"input_ids", "attention_mask", "position_ids", "targets"}
+    assert models.batch_sizes(config, batch) == models.batch_sizes(config, apart) == (64, 0, 0)
+    assert models.abstract_batch(config, 3, 64) == models.abstract_batch(config, 3, 64, 0, 0)
+
+    picture = Patches(np.zeros((4, 24)), (1, 2, 2))
+    with pytest.raises(AutoparError, match="llama model reads only text"):
+        models.collate(config, [replace(apart[0], images=(picture,))])
+    with pytest.raises(AutoparError, match="llama model reads only text"):
+        models.make_batch(config, **families.inputs("qwen2_vl"))
+
+
+def test_the_windows_of_any_pictures_fit_the_sizes_that_they_need():
+    config, rng = families.load("qwen2_5_vl")[0], np.random.default_rng(0)
+    for _ in range(100):
+        side, grids = int(rng.integers(1, 5)), rng.integers(1, (3, 4, 12), (3, 3))
+        videos = [Patches(np.zeros((4 * t * h * w, 24)), (t, 2 * h, 2 * w)) for t, h, w in grids]
+        ids = np.full(grids.prod(1).sum(), families.VIDEO)
+        batch = models.collate(
+            replace(config, vision=replace(config.vision, window_size=4 * side)),
+            [models.Example(ids, ids, videos=tuple(videos))],
+            sizes=models.Sizes(len(ids), 4 * len(ids), grids[:, 0].sum()),
+        )
+        windows = np.diff(batch["cu_windows"][0])
+        assert np.count_nonzero(windows) == (-(-grids // (1, side, side))).prod(1).sum()
+        assert windows.sum() == 4 * len(ids) and 0 <= windows.min() <= windows.max() <= 4 * side**2
+
+
+@pytest.mark.parametrize(
+    ("seconds", "message"),
+    [([1], "each of the 2 videos"), (["1", "2"], "must hold a number"), ([1, np.nan], "nan sec")],
+)
+def test_bad_times_are_named(seconds, message):
+    given = families.inputs("qwen2_5_vl") | {"second_per_grid_ts": seconds}
+    with pytest.raises(AutoparError, match=message):
+        models.make_batch(families.load("qwen2_5_vl")[0], **given)
