@@ -156,7 +156,7 @@ def test_files_read_alike_however_they_were_saved(tmp_path, text, lines):
     ("record", "message"),
     [
         ({"text": "hello"}, 'under "messages" or "conversations"'),
-        ({"messages": [{"role": "tool", "content": ""}]}, "one of system, user"),
+        ({"messages": [{"role": "judge", "content": ""}]}, "one of system, "),
         ({"messages": [{"role": "user", "content": "hi"}]}, "no assistant turn"),
         (chat(None), "must be a string or a list"),
         (chat([{"type": "audio"}]), "must be text, an image or a video"),
@@ -165,7 +165,7 @@ def test_files_read_alike_however_they_were_saved(tmp_path, text, lines):
         (chat("<image>", images=[r"C:\elsewhere\pictures\cat.png"]), "no picture"),
         (chat("<image>", images=["captions.jsonl"]), "not in one of the formats"),
         (chat("<image>", images=["http://localhost/cat.png"]), "not fetched"),
-        (chat("<video>", video="film.mp4"), "list of frames"),
+        (chat("<video>", video="film.mp4"), "no video 'film.mp4'"),
         (chat("<video>", video=[CAT] * 60), "limit is 512"),
         (chat("word " * 200), "limit is 512"),
         (chat("\ud83d"), "surrogate"),

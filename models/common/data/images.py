@@ -3,20 +3,23 @@
 import io
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from autopar.errors import AutoparError
 from autopar.models.common.config import Config
-from autopar.models.common.examples import Patches
+from autopar.models.common.data import formats
+from autopar.models.common.data.fields import shorten
+from autopar.models.common.examples import Patches, vision_of
 
 Picture = str | os.PathLike[str] | bytes | Image.Image  # a path, a file's contents, or an image
+Size = tuple[int, int]  # width and height
 
 MAX_SOURCE_PIXELS = 80_000_000
 MAX_ASPECT_RATIO = 200
@@ -49,11 +52,11 @@ class ImageSettings:
 
 def settings_from_hf(config: Config, stored: dict[str, Any]) -> ImageSettings:
     """From the contents of `preprocessor_config.json`."""
-    stored = {key: value for key, value in stored.items() if value is not None}
+    vision = vision_of(config)
     for key, wanted in (
-        ("patch_size", config.vision.patch_size),
-        ("temporal_patch_size", config.vision.temporal_patch_size),
-        ("merge_size", config.vision.spatial_merge_size),
+        ("patch_size", vision.patch_size),
+        ("temporal_patch_size", vision.temporal_patch_size),
+        ("merge_size", vision.spatial_merge_size),
         ("do_resize", True),
     ):
         if stored.get(key, wanted) != wanted:
@@ -65,12 +68,9 @@ def settings_from_hf(config: Config, stored: dict[str, Any]) -> ImageSettings:
 
     default = ImageSettings()
     try:
-        # Despite their names, the two edges are numbers of pixels.
-        size = stored.get("size", {}) | stored
         scale = float(stored.get("rescale_factor", default.rescale_factor))
         return ImageSettings(
-            int(size.get("min_pixels") or size.get("shortest_edge") or default.min_pixels),
-            int(size.get("max_pixels") or size.get("longest_edge") or default.max_pixels),
+            *pixel_range(stored),
             by_channel("image_mean", default.mean, 0.0),
             by_channel("image_std", default.std, 1.0),
             scale if stored.get("do_rescale", True) else 1.0,
@@ -78,6 +78,15 @@ def settings_from_hf(config: Config, stored: dict[str, Any]) -> ImageSettings:
         )
     except (TypeError, ValueError) as error:
         raise AutoparError(f"A setting is not of the right type: {error}.") from error
+
+
+def pixel_range(stored: dict[str, Any]) -> tuple[int, int]:
+    # Despite their names, the two edges are numbers of pixels.
+    size = (stored.get("size") or {}) | {key: value for key, value in stored.items() if value}
+    return (
+        int(size.get("min_pixels") or size.get("shortest_edge") or ImageSettings.min_pixels),
+        int(size.get("max_pixels") or size.get("longest_edge") or ImageSettings.max_pixels),
+    )
 
 
 def prepare_image(
@@ -94,26 +103,36 @@ def prepare_video(
     config: Config, frames: Sequence[Picture], settings: ImageSettings | None = None
 ) -> Patches:
     """As `prepare_image`, for frames of one size. An odd last frame is shown twice."""
-    settings, vision = settings or ImageSettings(), config.vision
-    _check_frames(frames)
-    resized = []
-    for number, frame in enumerate(frames):
+    if isinstance(frames, str | bytes) or not isinstance(frames, Sequence) or not frames:
+        raise AutoparError("A video must be a list of one or more frames.")
+    settings = settings or ImageSettings()
+    area = settings.min_pixels, settings.max_pixels
+    return to_patches(config, frames, settings, lambda size: resized(config, size, *area))
+
+
+def to_patches(
+    config: Config,
+    frames: Iterable[Picture],
+    settings: ImageSettings,
+    new_size: Callable[[Size], Size],
+) -> Patches:
+    """Turns frames upright, resizes them to `new_size` of their own, and cuts them up."""
+    vision = vision_of(config)
+    arrays: list[Any] = []
+    for frame in frames:
         with _opened(frame) as image:
             upright = _rgb(ImageOps.exif_transpose(image))
-        if number == 0:
+        if not arrays:
             size = upright.size
-            width, height = _resized(config, size, settings)
+            width, height = new_size(size)
         elif upright.size != size:
-            raise AutoparError(
-                f"The frames of a video must be of one size, but {_name(frame)} is "
-                f"{upright.width} x {upright.height} and the first {size[0]} x {size[1]}."
-            )
-        resized.append(np.asarray(upright.resize((width, height), settings.resample)))
-    resized += resized[-1:] * (-len(resized) % vision.temporal_patch_size)
+            raise _of_another_size(frame, upright.size, size)
+        arrays.append(np.asarray(upright.resize((width, height), settings.resample)))
+    arrays += arrays[-1:] * (-len(arrays) % vision.temporal_patch_size)
 
     side, merge, span = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
-    time, rows, columns = grid = (len(resized) // span, height // side, width // side)
-    cut = np.stack(resized).reshape(
+    time, rows, columns = grid = (len(arrays) // span, height // side, width // side)
+    cut = np.stack(arrays).reshape(
         time, span, rows // merge, merge, side, columns // merge, merge, side, 3
     )
     # Patches by time, cell and place in the cell; within a patch, channel, frame, y and x.
@@ -124,21 +143,22 @@ def prepare_video(
     return Patches(pixels.reshape(len(pixels), -1), grid)
 
 
-def measure(config: Config, frames: Sequence[Picture], settings: ImageSettings) -> tuple[int, int]:
-    """The patches and segments that `prepare_video` will make, from the files' headers alone."""
-    _check_frames(frames)
+def common_size(frames: Sequence[Picture]) -> Size:
+    """The size of frames before they are turned upright, from their headers alone."""
     sizes = []
     for frame in frames:
         with _opened(frame) as image:
             sizes.append(image.size)
-    width, height = _resized(config, sizes[0], settings)
-    time = math.ceil(len(frames) / config.vision.temporal_patch_size)
-    return time * width * height // config.vision.patch_size**2, time
+        if sorted(sizes[-1]) != sorted(sizes[0]):
+            raise _of_another_size(frame, sizes[-1], sizes[0])
+    return sizes[0]
 
 
-def size_of(picture: Picture) -> tuple[int, int]:
+def upright_size(picture: Picture) -> Size:
     with _opened(picture) as image:
-        return image.size
+        # Pillow has turned a TIFF's size already.
+        turn = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation)
+        return (image.height, image.width) if turn in (5, 6, 7, 8) else image.size
 
 
 def check_whole(frames: Sequence[Picture]) -> None:
@@ -153,23 +173,29 @@ def check_whole(frames: Sequence[Picture]) -> None:
             image.load()
 
 
-def _check_frames(frames: object) -> None:
-    if isinstance(frames, str | bytes) or not isinstance(frames, Sequence) or not frames:
-        raise AutoparError("A video must be a list of one or more frames.")
-
-
-def _resized(config: Config, size: tuple[int, int], settings: ImageSettings) -> list[int]:
+def resized(config: Config, size: Size, least: float, most: float) -> Size:
     """The nearest size in whole tokens, scaled if need be into the allowed number of pixels."""
-    unit = config.vision.patch_size * config.vision.spatial_merge_size
+    unit = vision_of(config).patch_size * vision_of(config).spatial_merge_size
     units = [round(side / unit) for side in size]
     pixels = math.prod(units) * unit**2
-    if pixels > settings.max_pixels:
-        shrink = math.sqrt(math.prod(size) / settings.max_pixels)
+    if pixels > most:
+        shrink = math.sqrt(math.prod(size) / most)
         units = [max(1, math.floor(side / shrink / unit)) for side in size]
-    elif pixels < settings.min_pixels:
-        grow = math.sqrt(settings.min_pixels / math.prod(size))
+    elif pixels < least:
+        grow = math.sqrt(least / math.prod(size))
         units = [math.ceil(side * grow / unit) for side in size]
-    return [count * unit for count in units]
+    return units[0] * unit, units[1] * unit
+
+
+def name_of(file: Picture) -> str:
+    return "given in memory" if isinstance(file, bytes | Image.Image) else shorten(str(file))
+
+
+def _of_another_size(frame: Picture, size: Size, first: Size) -> AutoparError:
+    return AutoparError(
+        f"The frames of a video must be of one size, but {name_of(frame)} is {size[0]} x {size[1]} "
+        f"and the first {first[0]} x {first[1]}."
+    )
 
 
 @contextmanager
@@ -191,9 +217,13 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         cause = f"it has more than {MAX_SOURCE_PIXELS:,} pixels. Shrink it"
     except UnidentifiedImageError:
         cause = f"it is damaged, or not in one of the formats {', '.join(_FORMATS)}"
+        if (kind := formats.kind_of(picture)) == formats.VIDEO:
+            cause = 'it is a video. List it under "videos"'
+        elif kind not in (None, formats.PICTURE):
+            cause = f"it is {kind}. Give a JPEG or PNG file"
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # as Pillow's decoders raise
         cause = getattr(error, "strerror", None) or str(error)
-    raise AutoparError(f"Cannot use the picture {_name(picture)}: {cause}.")
+    raise AutoparError(f"Cannot use the picture {name_of(picture)}: {cause}.")
 
 
 def _open(picture: str | os.PathLike[str] | bytes) -> Image.Image:
@@ -204,10 +234,6 @@ def _open(picture: str | os.PathLike[str] | bytes) -> Image.Image:
     Image.init()
     file = io.BytesIO(picture) if isinstance(picture, bytes) else Path(picture).expanduser()
     return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-
-
-def _name(picture: Picture) -> str:
-    return "given in memory" if isinstance(picture, bytes | Image.Image) else str(picture)
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -1,27 +1,30 @@
-"""Encodes conversations with Qwen's chat template, for training and for generation."""
+"""Encodes conversations with a checkpoint's chat template, for training and for generation."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from autopar.errors import AutoparError
 from autopar.models.common.batch import Sizes, bucket
-from autopar.models.common.checkpoints.files import COMPANIONS, PathLike, find_folder, read_json
+from autopar.models.common.checkpoints.files import COMPANIONS, PathLike, find_folder
 from autopar.models.common.checkpoints.loading import load_config
-from autopar.models.common.data import images
-from autopar.models.common.data.conversations import Conversation, Media, Turn, located, parse_turns
-from autopar.models.common.data.images import ImageSettings, Picture
+from autopar.models.common.data.boxes import write_objects
+from autopar.models.common.data.chat import Chat
+from autopar.models.common.data.fields import located
+from autopar.models.common.data.images import ImageSettings, Picture, check_whole
+from autopar.models.common.data.media import video_of
+from autopar.models.common.data.sizing import Plan, Sizer
+from autopar.models.common.data.styles import read_record
 from autopar.models.common.data.template import CHATML
-from autopar.models.common.data.tokenizer import Tokenizer
-from autopar.models.common.examples import IGNORED, Example
+from autopar.models.common.data.tokenizer import END, PADS, START
+from autopar.models.common.data.turns import Conversation, Media, Turn
+from autopar.models.common.examples import IGNORED, Example, vision_of
+from autopar.models.common.family import family_of
 
-_DEFAULT_SYSTEM = Turn("system", ("You are a helpful assistant.",))
 _LONGEST_TOKEN = 256  # in characters; lets a huge text be refused without tokenising it
 
 
@@ -41,21 +44,17 @@ class Counts(NamedTuple):
     shrunk: int  # the pictures that the pixel limit made smaller
 
 
-class _Encoded(NamedTuple):
-    ids: list[int]
-    labels: list[int]
-    media: list[Media]
-    needed: Sizes
-
-
 class Processor:
-    """A checkpoint's tokenizer and picture settings. Can be pickled, and shared by threads.
+    """A checkpoint's tokenizer, chat template and picture settings.
+
+    Can be pickled, and shared by threads.
 
     Args:
         source: The checkpoint's folder or hub id.
-        max_pixels: Shrink pictures and frames to this many pixels; 784 make one token. By default,
-            as `preprocessor_config.json` says.
+        max_pixels: Shrink pictures and frames to this many pixels, unless their part gives a size.
+            By default, as `preprocessor_config.json` says.
         max_tokens: Refuse longer samples. By default, the model's `max_position_embeddings`.
+        chat_template: A Jinja template to use in place of the checkpoint's.
     """
 
     def __init__(
@@ -66,29 +65,36 @@ class Processor:
         max_tokens: int | None = None,
         chat_template: str | None = None,
     ) -> None:
-        if chat_template not in (None, CHATML):
-            raise AutoparError("Only the built-in chat template can be used.")
-        self.config = load_config(source)
-        self.max_tokens = max_tokens or self.config.text.max_position_embeddings
-        folder = find_folder(source, COMPANIONS)
-        self._tokenizer = Tokenizer(self.config, folder / "tokenizer.json")
-        self.image_settings = self._settings(folder, "image", ImageSettings(), max_pixels)
-        self.video_settings = self._settings(folder, "video", self.image_settings, max_pixels)
+        self.config = config = load_config(source)
+        self.max_tokens = max_tokens or config.text.max_position_embeddings
+        folder, tower = find_folder(source, COMPANIONS), family_of(config).tower
+        self._chat = Chat(config, folder, chat_template)
+        self._tokenizer = self._chat.tokenizer
+        # Runs from before templates were read resume with CHATML, and keep their frames' size.
+        is_old = chat_template == CHATML
+        self._sizer = Sizer(config, tower, folder, max_pixels, is_old) if tower else None
 
     @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end an answer."""
-        return self._tokenizer.stop_ids
+        return self._chat.stop_ids
+
+    @property
+    def image_settings(self) -> ImageSettings:
+        return self._sizing.image_settings
+
+    @property
+    def video_settings(self) -> ImageSettings:
+        return self._sizing.video_settings
 
     @property
     def pixel_limit(self) -> int | None:
         """The most pixels that a picture keeps. None for a text-only model."""
-        return self.image_settings.max_pixels if self.config.vision else None
+        return self.image_settings.max_pixels if self._sizer else None
 
     @property
     def pixels_per_token(self) -> int | None:
-        vision = self.config.vision
-        return vision.patch_size**2 * vision.patches_per_token if vision else None
+        return self._sizer.pixels_per_token if self._sizer else None
 
     def encode(self, conversation: Conversation | dict[str, Any]) -> Example:
         """A training example, with loss on the assistant's words and on the ends of its turns.
@@ -97,25 +103,25 @@ class Processor:
         """
         conversation = _as_conversation(conversation)
         with located(conversation.origin):
-            return self._with_pixels(self._tokenize(conversation.turns, prompt=False))
+            return self._with_pixels(*self._tokenize(conversation, prompt=False))
 
     def encode_prompt(
         self,
         text: str,
         images: Sequence[Picture] = (),
-        videos: Sequence[Sequence[Picture]] = (),
+        videos: Sequence[Picture | Sequence[Picture]] = (),
         system: str | None = None,
     ) -> Example:
         """The pictures, the videos and the text as a user's turn, then the start of the answer."""
-        if any(
-            isinstance(x, str | bytes) or not isinstance(x, Sequence) for x in (images, *videos)
-        ):
-            raise AutoparError("images must be a list of pictures, and each video one of frames.")
+        if not (_is_list(images) and _is_list(videos)):
+            raise AutoparError("images must be a list of pictures, and videos a list of videos.")
         media = [Media("image", (picture,)) for picture in images]
-        media += [Media("video", tuple(frames)) for frames in videos]
-        opening = _DEFAULT_SYSTEM if system is None else Turn("system", (system,))
-        turns = (opening, Turn("user", (*media, text)))
-        return self._with_pixels(self._tokenize(turns, prompt=True))
+        media += [
+            video_of(list(one)) if _is_list(one) else Media("video", file=one) for one in videos
+        ]
+        turns = [] if system is None else [Turn("system", (system,))]
+        conversation = Conversation((*turns, Turn("user", (*media, text))))
+        return self._with_pixels(*self._tokenize(conversation, prompt=True))
 
     def measure(self, conversation: Conversation | dict[str, Any]) -> Sizes:
         """The padded sizes that `encode`'s result will need. Seldom decodes a picture."""
@@ -125,18 +131,18 @@ class Processor:
         """What `encode`'s result will hold. Seldom decodes a picture."""
         conversation = _as_conversation(conversation)
         with located(conversation.origin):
-            encoded = self._tokenize(conversation.turns, prompt=False)
-            images.check_whole([frame for item in encoded.media for frame in item.frames])
-            pictures = [item.frames[0] for item in encoded.media if item.kind == "image"]
-            return Counts(
-                *encoded.needed,
-                sum(label != IGNORED for label in encoded.labels[1:]),
-                len(pictures),
-                len(encoded.media) - len(pictures),
-                sum(
-                    math.prod(images.size_of(p)) > self.image_settings.max_pixels for p in pictures
-                ),
-            )
+            example, plans = self._tokenize(conversation, prompt=False)
+            check_whole([frame for plan in plans for frame in plan.media.frames])
+        kinds = [plan.media.kind for plan in plans]
+        return Counts(
+            tokens=len(example.input_ids),
+            patches=sum(plan.patches for plan in plans),
+            segments=sum(plan.steps for plan in plans),
+            labels=int((example.labels[1:] != IGNORED).sum()),
+            pictures=kinds.count("image"),
+            videos=kinds.count("video"),
+            shrunk=sum(plan.shrunk for plan in plans),
+        )
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The pieces of `decode(ids)`, each as soon as it is final."""
@@ -155,72 +161,50 @@ class Processor:
         answer = itertools.takewhile(lambda token: token not in self.stop_ids, tokens)
         return self._tokenizer.decode(list(answer))
 
-    def _settings(
-        self, folder: Path, kind: str, settings: ImageSettings, max_pixels: int | None
-    ) -> ImageSettings:
-        own_file = ("video_" if kind == "video" else "") + "preprocessor_config.json"
-        # Newer versions of transformers put both kinds into one file, which then takes priority.
-        for name, key in ((own_file, None), ("processor_config.json", f"{kind}_processor")):
-            if (folder / name).exists():
-                stored: Any = read_json(folder / name)
-                if isinstance(stored := stored.get(key) if key else stored, dict):
-                    with located(str(folder / name)):
-                        settings = images.settings_from_hf(self.config, stored)
-        if max_pixels is None:
-            return settings
-        least = min(settings.min_pixels, max_pixels)
-        return replace(settings, min_pixels=least, max_pixels=max_pixels)
+    @property
+    def _sizing(self) -> Sizer:
+        if self._sizer is None:
+            raise AutoparError(
+                f'A {self.config.model_type} model reads only text, so it takes no "images", '
+                '"videos" or "objects". Remove them, or use a vision model.'
+            )
+        return self._sizer
 
-    def _settings_for(self, media: Media) -> ImageSettings:
-        return self.image_settings if media.kind == "image" else self.video_settings
+    def _tokenize(self, conversation: Conversation, prompt: bool) -> tuple[Example, list[Plan]]:
+        """An example that still lacks its pixels, and the plans for those."""
+        config, turns = self.config, conversation.turns
+        if not prompt and not any(turn.role == "assistant" and turn.learned for turn in turns):
+            raise AutoparError(
+                'The conversation has no assistant turn, or only ones with a "weight" or "loss" of '
+                "0, so nothing to learn from."
+            )
+        parts = [part for turn in turns for part in turn.parts]
+        self._check_length(sum(len(x) for x in parts if isinstance(x, str)) // _LONGEST_TOKEN)
+        plans = [self._sizing.plan(part) for part in parts if isinstance(part, Media)]
+        if conversation.references or conversation.boxes:
+            sizes = [self._sizing.sizes(plan) for plan in plans if plan.media.kind == "image"]
+            turns = write_objects(conversation, self._sizing.box_style, sizes)
 
-    def _template(
-        self, turns: tuple[Turn, ...], prompt: bool
-    ) -> Iterator[tuple[int | str | Media, bool]]:
-        """The chat as control tokens, text and media, each with whether it bears loss."""
-        for turn in turns if turns[0].role == "system" else (_DEFAULT_SYSTEM, *turns):
-            yield self._tokenizer.turn_start, False
-            yield f"{turn.role}\n", False
-            for part in turn.parts:
-                yield part, turn.role == "assistant" and isinstance(part, str)
-            yield self._tokenizer.turn_end, turn.role == "assistant"
-            yield "\n", False
-        if prompt:
-            yield self._tokenizer.turn_start, False
-            yield "assistant\n", False
+        # The text has one pad token for each run of them, which is repeated at the end.
+        texts, runs = [], []
+        for plan in plans:
+            stamps = self._sizing.stamps(plan)
+            texts.append("".join(stamp + START + PADS[plan.media.kind] + END for stamp in stamps))
+            runs += [plan.patches // vision_of(config).patches_per_token // len(stamps)] * len(
+                stamps
+            )
+        tokens, answers = self._chat.encode(turns, conversation.tools, texts, prompt)
+        self._check_length(len(tokens) + sum(runs) - len(runs))
 
-    def _tokenize(self, turns: tuple[Turn, ...], prompt: bool) -> _Encoded:
-        if not prompt and not any(turn.role == "assistant" for turn in turns):
-            raise AutoparError("The conversation has no assistant turn, so nothing to learn from.")
-        config = self.config
-        ids: list[int] = []
-        labels: list[int] = []
-        media: list[Media] = []
-        patches = segments = 0
-
-        def add(tokens: list[int], learned: bool = False) -> None:
-            ids.extend(tokens)
-            labels.extend(tokens if learned else [IGNORED] * len(tokens))
-            self._check_length(len(ids))
-
-        # Neighbouring texts are tokenised as one, as they would be in the rendered template.
-        runs = itertools.groupby(self._template(turns, prompt), lambda p: (type(p[0]), p[1]))
-        for (kind, learned), run in runs:
-            pieces: list[Any] = [piece for piece, _ in run]
-            if kind is int:
-                add(pieces, learned)
-            elif kind is Media:
-                for item in pieces:
-                    count, time = images.measure(config, item.frames, self._settings_for(item))
-                    token = config.image_token_id if item.kind == "image" else config.video_token_id
-                    body = [token] * (count // config.vision.patches_per_token)
-                    add([config.vision_start_token_id, *body, config.vision_end_token_id])
-                    media.append(item)
-                    patches, segments = patches + count, segments + time
-            else:
-                self._check_length(sum(map(len, pieces)) // _LONGEST_TOKEN)
-                add(self._tokenizer.encode("".join(pieces)), learned)
-        return _Encoded(ids, labels, media, Sizes(len(ids), patches, segments))
+        ids, labels = np.array(tokens, np.int32), np.full(len(tokens), IGNORED, np.int32)
+        for start, end in answers:
+            labels[start:end] = ids[start:end]
+        repeats = np.ones(len(ids), int)
+        if plans:
+            pads = np.flatnonzero(np.isin(ids, (config.image_token_id, config.video_token_id)))
+            repeats[pads] = runs
+            labels[pads - 1] = labels[pads] = labels[pads + 1] = IGNORED
+        return Example(ids.repeat(repeats), labels.repeat(repeats)), plans
 
     def _check_length(self, at_least: int) -> None:
         if at_least > self.max_tokens:
@@ -229,20 +213,17 @@ class Processor:
                 f"{self.max_tokens:,}. Shorten it, lower max_pixels or raise max_tokens."
             )
 
-    def _with_pixels(self, encoded: _Encoded) -> Example:
+    def _with_pixels(self, example: Example, plans: list[Plan]) -> Example:
         pictures, videos = (
-            tuple(
-                images.prepare_video(self.config, item.frames, self._settings_for(item))
-                for item in encoded.media
-                if item.kind == kind
-            )
+            tuple(self._sizing.patches(plan) for plan in plans if plan.media.kind == kind)
             for kind in ("image", "video")
         )
-        ids, labels = np.array(encoded.ids, np.int32), np.array(encoded.labels, np.int32)
-        return Example(ids, labels, pictures, videos)
+        return Example(example.input_ids, example.labels, pictures, videos)
 
 
 def _as_conversation(given: Conversation | dict[str, Any]) -> Conversation:
-    return (
-        given if isinstance(given, Conversation) else Conversation(parse_turns(given, Path.cwd()))
-    )
+    return given if isinstance(given, Conversation) else read_record(given, Path.cwd())
+
+
+def _is_list(given: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(given, Sequence) and not isinstance(given, str | bytes)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autopar.errors import AutoparError
+from autopar.models.common.data.fields import quote
 
 Span = tuple[int, int, int]  # a record's first byte, its length in bytes, and its first line
 
@@ -25,7 +26,7 @@ class RecordFile:
         self._spans = array("q")
         try:
             if path.exists() and not path.is_file():
-                raise AutoparError(f"{path} is not a plain file. Give a JSON or JSON Lines file.")
+                raise AutoparError(f"{path} is not a plain file. Name each file of records.")
             self._version = self._current_version()
             with path.open("rb") as file:
                 self._encoding = _encoding_of(file.read(4))
@@ -77,6 +78,11 @@ class RecordFile:
     def _scan(self, file: io.TextIOWrapper) -> Iterator[Span]:
         opening = next((line[_skip(line, 0) :] for line in file if not _is_blank(line)), "")
         file.seek(0)
+        if opening and not opening.startswith(("{", "[")):
+            raise AutoparError(
+                f"{self.path} starts with {quote(opening[:40])}, so it is not JSON, JSON Lines or "
+                "Parquet. Convert it to one of those."
+            )
         if opening.startswith("[") or opening.rstrip().endswith(("{", "[")):
             yield from self._scan_document(file.read())
             return
