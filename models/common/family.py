@@ -15,8 +15,9 @@ class Tower:
     config: type[TowerConfig]
     activation: str  # hidden_act in vision_config
     weights: str  # a table, as in weights.py
-    # (config, params, batch, dtype, remat) -> a list of [rows, tokens, hidden]. The first stands in
-    # for the tokens' embeddings, and the rest are added to the outputs of the first layers.
+    # (config, params, batch, dtype, remat, a frame's mean length in patches) -> a list of [rows,
+    # tokens, hidden]. The first stands in for the tokens' embeddings, and the rest are added to the
+    # outputs of the first layers.
     encode: Callable[..., list[Any]]
     boxes: Literal["tokens", "pixels", "thousandths"]  # how the model writes a box
     stamps_frames: bool = False  # each step of a video is a run of tokens, after a time stamp

@@ -24,6 +24,7 @@ def forward(
     remat: bool = False,
     dtype: DTypeLike | None = None,
     adapter: Params | None = None,
+    segment_lengths: tuple[int, int] | None = None,
 ) -> Array:
     """Logits [batch, seq, vocab] in float32. They mean nothing on padding, but are finite there.
 
@@ -35,8 +36,18 @@ def forward(
         dtype: The type of activations and matmuls; by default that of the weights. Norms,
             rotations, softmax and the loss are in float32 regardless.
         adapter: LoRA's low-rank matrices, from `init_adapter`.
+        segment_lengths: How long a token's example is on average, and a patch's picture. It changes
+            no value: without it, forecasts count attention over whole rows.
     """
-    hidden, _ = hidden_states(config, params, batch, remat=remat, dtype=dtype, adapter=adapter)
+    hidden, _ = hidden_states(
+        config,
+        params,
+        batch,
+        remat=remat,
+        dtype=dtype,
+        adapter=adapter,
+        segment_lengths=segment_lengths,
+    )
     return decoder.head(config.text, params["text"], hidden)
 
 
@@ -48,9 +59,18 @@ def loss(
     remat: bool = False,
     dtype: DTypeLike | None = None,
     adapter: Params | None = None,
+    segment_lengths: tuple[int, int] | None = None,
 ) -> Array:
     """Next-token cross-entropy, averaged over all the batch's labels; 0 if it has none."""
-    logits = forward(config, params, batch, remat=remat, dtype=dtype, adapter=adapter)
+    logits = forward(
+        config,
+        params,
+        batch,
+        remat=remat,
+        dtype=dtype,
+        adapter=adapter,
+        segment_lengths=segment_lengths,
+    )
     with jax.named_scope("text/loss"):
         targets = jnp.asarray(batch["targets"])
         # A masked sum rather than a gather: it is as cheap when the vocabulary is split.
@@ -68,27 +88,31 @@ def hidden_states(
     dtype: DTypeLike | None,
     remat: bool = False,
     adapter: Params | None = None,
+    segment_lengths: tuple[int, int] | None = None,
     keep_keys: bool = False,
 ) -> tuple[Array, Any]:
     """Everything up to the head; returns what `decoder.layers` does."""
     paired(config, params)
     if dtype is None:
         dtype = params["text"]["embed"].dtype
+    tokens, patches = segment_lengths or (None, None)
 
     def attend(q: Array, k: Array, v: Array, _: None) -> Array:
         # Each packed example is a segment. So is padding, wherever it lies, so none sees it.
-        return ops.flash_attention(q, k, v, segment_ids=batch["attention_mask"], causal=True)
+        ids = batch["attention_mask"]
+        return ops.flash_attention(q, k, v, segment_ids=ids, causal=True, segment_length=tokens)
 
     vision_tokens: list[Array] = []
     if tower := family_of(config).tower:
         with jax.named_scope("vision"):
-            vision_tokens = tower.encode(config.vision, params["vision"], batch, dtype, remat)
+            vision_tokens = tower.encode(
+                config.vision, params["vision"], batch, dtype, remat, patches
+            )
     x = decoder.embed(config, params["text"], batch["input_ids"], dtype)
     if vision_tokens:
         x = decoder.place_vision_tokens(x, vision_tokens[0], batch["vision_index"])
     additions = [
-        decoder.place_vision_tokens(0, tokens, batch["vision_index"])
-        for tokens in vision_tokens[1:]
+        decoder.place_vision_tokens(0, more, batch["vision_index"]) for more in vision_tokens[1:]
     ]
     positions = batch["position_ids"]
     return decoder.layers(

@@ -5,6 +5,7 @@ dimension, f MLP width, g patches of one token, m the decoder's width.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,13 @@ blocks/attn/o_bias | embed | blocks.{}.attn.proj.bias
 """
 
 
+class Segments(NamedTuple):
+    """The runs of patches that attend to each other."""
+
+    bounds: Array  # [rows, segments + 1]
+    mean_length: int | None  # for forecasts
+
+
 def embed_patches(params: Params, batch: Batch, dtype: DTypeLike) -> Array:
     with jax.named_scope("patch_embed"):
         pixels = jnp.asarray(batch["pixel_values"], dtype)
@@ -51,12 +59,12 @@ def block(
     params: Params,
     x: Array,
     angles: tuple[Array, Array],
-    cu_seqlens: Array,
+    segments: Segments,
     norm: Norm,
     activation: Activation,
 ) -> Array:
     with jax.named_scope("block"):
-        x = x + _attention(params["attn"], norm(params["norm1"], x), *angles, cu_seqlens)
+        x = x + _attention(params["attn"], norm(params["norm1"], x), *angles, segments)
         return x + _mlp(params["mlp"], norm(params["norm2"], x), activation)
 
 
@@ -73,12 +81,13 @@ def merger(config: TowerConfig, params: Params, x: Array, norm: Norm) -> Array:
         return linear("btf,fm->btm", x, params["down"], params["down_bias"])
 
 
-def _attention(params: Params, x: Array, cos: Array, sin: Array, cu_seqlens: Array) -> Array:
+def _attention(params: Params, x: Array, cos: Array, sin: Array, segments: Segments) -> Array:
     with jax.named_scope("attn"):
         qkv = linear("bne,echd->bnchd", x, params["qkv"], params["qkv_bias"])
         q, k, v = jnp.unstack(qkv, axis=2)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-        attended = ops.flash_attn_unpadded(q, k, v, cu_seqlens, cu_seqlens)
+        bounds, length = segments
+        attended = ops.flash_attn_unpadded(q, k, v, bounds, bounds, segment_length=length)
         return linear("bnhd,hde->bne", attended, params["o"], params["o_bias"])
 
 

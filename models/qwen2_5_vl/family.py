@@ -79,17 +79,26 @@ class VisionConfig(TowerConfig):
 
 
 def _encode(
-    config: VisionConfig, params: Params, batch: Batch, dtype: DTypeLike, remat: bool
+    config: VisionConfig,
+    params: Params,
+    batch: Batch,
+    dtype: DTypeLike,
+    remat: bool,
+    frame: int | None,
 ) -> list[Array]:
     def block(x: Array, sliced: tuple[Params, Array]) -> tuple[Array, None]:
         layer, is_full = sliced
-        bounds = jnp.where(is_full, frames, windows)
-        return vision.block(layer, x, angles, bounds, rms_norm, jax.nn.silu), None
+        segments = vision.Segments(jnp.where(is_full, frames, windows), length)
+        return vision.block(layer, x, angles, segments, rms_norm, jax.nn.silu), None
 
     x, angles = vision.embed_patches(params, batch, dtype), vision.rotary(config, batch)
     frames, windows = batch["cu_seqlens"], batch["cu_windows"]
     frames = jnp.pad(frames, [(0, 0), (0, windows.shape[1] - frames.shape[1])], mode="edge")
     full = np.isin(np.arange(config.depth), config.fullatt_block_indexes)
+    # One op serves all blocks, and its work is linear in the length, so it is told their mean.
+    frame = frame or x.shape[1]
+    window = min(frame, config.patches_per_token * config.window_side**2)
+    length = round(np.where(full, frame, window).mean())
     x, _ = scan_layers(block, x, (params["blocks"], full), remat)
     return [vision.merger(config, params["merger"], x, rms_norm)]
 

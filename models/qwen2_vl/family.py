@@ -33,11 +33,17 @@ merger/down_bias | hidden | merger.mlp.2.bias
 
 
 def _encode(
-    config: VisionConfig, params: Params, batch: Batch, dtype: DTypeLike, remat: bool
+    config: VisionConfig,
+    params: Params,
+    batch: Batch,
+    dtype: DTypeLike,
+    remat: bool,
+    frame: int | None,
 ) -> list[Array]:
     def block(x: Array, layer: Params) -> tuple[Array, None]:
-        return vision.block(layer, x, angles, batch["cu_seqlens"], layer_norm, _quick_gelu), None
+        return vision.block(layer, x, angles, frames, layer_norm, _quick_gelu), None
 
+    frames = vision.Segments(batch["cu_seqlens"], frame)
     x, angles = vision.embed_patches(params, batch, dtype), vision.rotary(config, batch)
     x, _ = scan_layers(block, x, params["blocks"], remat)
     return [vision.merger(config, params["merger"], x, layer_norm)]

@@ -94,16 +94,22 @@ class VisionConfig(TowerConfig):
 
 
 def _encode(
-    config: VisionConfig, params: Params, batch: Batch, dtype: DTypeLike, remat: bool
+    config: VisionConfig,
+    params: Params,
+    batch: Batch,
+    dtype: DTypeLike,
+    remat: bool,
+    frame: int | None,
 ) -> list[Array]:
     # The loop carries the few outputs that are kept, and so need not stack them all.
     def block(carry: list[Array], sliced: tuple[Params, Array]) -> tuple[list[Array], None]:
         (x, *kept), (layer, number) = carry, sliced
-        x = vision.block(layer, x, angles, batch["cu_seqlens"], layer_norm, jax.nn.gelu)
+        x = vision.block(layer, x, angles, frames, layer_norm, jax.nn.gelu)
         with jax.named_scope("deepstack"):
             kept = [jnp.where(number == at, x, old) for at, old in zip(taps, kept, strict=True)]
         return [x, *kept], None
 
+    frames = vision.Segments(batch["cu_seqlens"], frame)
     x, angles = vision.embed_patches(params, batch, dtype), vision.rotary(config, batch)
     with jax.named_scope("position_embed"):
         around = jnp.take(params["position_embed"], batch["table_index"], axis=0, mode="clip")

@@ -33,7 +33,8 @@ CHECK = {"through": "expand", "op": "flash_attn_unpadded"}
 )
 def test_logits_loss_and_gradients_match_the_reference(name, strategy):
     config, params = families.load(name)
-    batch = models.make_batch(config, **families.inputs(name), rows=4)
+    shape, apart = {"rows": 4, "sizes": families.sizes(name)}, families.examples(name)
+    batch = models.make_batch(config, **families.inputs(name), **shape)
     specs = models.param_specs(config, fsdp="data") if strategy == "propagate" else None
     step = ap.parallelize(
         functools.partial(families.everything, config),
@@ -42,7 +43,10 @@ def test_logits_loss_and_gradients_match_the_reference(name, strategy):
         strategy=strategy,
         compiler_options={"xla_backend_optimization_level": 0},
     )
-    families.assert_matches_reference(name, *step(params, batch))
+    logits, *rest = step(params, batch)
+    families.assert_matches_reference(name, logits, *rest)
+    _, *rest = step(params, models.pack(config, [apart[:2], apart[2:]], **shape))
+    families.assert_matches_reference(name, logits, *rest)
     plan = step.plan(params, batch)
     assert not plan.fallbacks
     if config.vision:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from autopar import models
+from autopar.models.common.examples import split_patches, split_rows, with_intervals
 
 FOLDER = Path(__file__).parents[1] / "data" / "families"
 PAD, START, END, IMAGE, VIDEO = 0, 60, 61, 62, 63
@@ -113,6 +114,18 @@ def inputs(name):
     return {"input_ids": ids, "attention_mask": mask.astype(int), "labels": labels, **pictures}
 
 
+def examples(name):
+    """The rows of `inputs`, apart."""
+    config, given = load(name)[0], inputs(name)
+    images, videos = (
+        split_patches(config, keys, *map(given.get, keys))
+        for keys in (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw"))
+    )
+    videos = with_intervals(videos, given.get("second_per_grid_ts", [1] * len(videos)))
+    arrays = (given[key] for key in ("input_ids", "attention_mask", "labels"))
+    return split_rows(config, *arrays, images, videos)[0]
+
+
 def sizes(name):
     return models.Sizes(96, 176, 8) if name in WITH_TOWERS else models.Sizes(96, 0, 0)
 
@@ -124,8 +137,9 @@ def load(name):
 
 
 def everything(config, params, batch):
-    loss, grads = jax.value_and_grad(models.loss, argnums=1)(config, params, batch)
-    return models.forward(config, params, batch), loss, grads
+    # The lengths must change no value, so they are far too short.
+    loss = functools.partial(models.loss, config, segment_lengths=(2, 4))
+    return models.forward(config, params, batch), *jax.value_and_grad(loss)(params, batch)
 
 
 def sketch(gradients):
@@ -165,14 +179,31 @@ def torch_model(name, folder=None, **changes):
     return model
 
 
+def torch_inputs(name, given):
+    import torch
+
+    if name in WITH_TOWERS:
+        given = given | {"mm_token_type_ids": np.maximum(given["input_ids"] - END, 0)}
+    return {key: torch.tensor(array) for key, array in given.items()}
+
+
+def torch_greedy(name, model):
+    """Five tokens after each row of `inputs`, and the logits that chose them. Steps lead."""
+    given = inputs(name)
+    to_right = np.argsort(given["attention_mask"], axis=1, kind="stable")
+    given |= {k: np.take_along_axis(given[k], to_right, 1) for k in ("input_ids", "attention_mask")}
+    del given["labels"]
+    options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**torch_inputs(name, given), max_new_tokens=5, **options)
+    return {"greedy": output.sequences[:, -5:].numpy().T, "greedy_logits": np.stack(output.logits)}
+
+
 def torch_results(name, model):
     """The real tokens' logits, the loss, and the gradients under the published names."""
     import torch
 
     given = inputs(name)
-    if name in WITH_TOWERS:
-        given["mm_token_type_ids"] = np.maximum(given["input_ids"] - END, 0)
-    output = model(**{key: torch.tensor(array) for key, array in given.items()})
+    output = model(**torch_inputs(name, given))
     output.loss.backward()
     gradients = {}
     for key, leaf in model.named_parameters():
@@ -187,7 +218,7 @@ if __name__ == "__main__":
     for name in NAMES:
         torch_model(name).bfloat16().save_pretrained(FOLDER / name)
         (FOLDER / name / "generation_config.json").unlink()
-        logits, loss, gradients = torch_results(name, torch_model(name, FOLDER / name))
-        np.savez(
-            FOLDER / name / "reference.npz", logits=logits, loss=loss, gradients=sketch(gradients)
-        )
+        model = torch_model(name, FOLDER / name)
+        logits, loss, gradients = torch_results(name, model)
+        results = {"logits": logits, "loss": loss, "gradients": sketch(gradients)}
+        np.savez(FOLDER / name / "reference.npz", **results, **torch_greedy(name, model))

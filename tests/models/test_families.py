@@ -9,59 +9,69 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from autopar import AutoparError, models
-from autopar.models.common.examples import Patches, split_patches, split_rows, with_intervals
+from autopar import AutoparError, models, ops
+from autopar.models.common.examples import Patches
 from tests.models import families
 from tests.models.fixtures import quick_jit
 
 run = quick_jit(families.everything, static_argnums=0)
-# Qwen2-VL has quick tests of its own.
-NAMES = [
-    pytest.param(name, marks=[pytest.mark.slow] * (name == "qwen2_vl")) for name in families.NAMES
-]
 
 
-def examples(name):
-    config, given = families.load(name)[0], families.inputs(name)
-    images, videos = (
-        split_patches(config, keys, *map(given.get, keys))
-        for keys in (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw"))
-    )
-    videos = with_intervals(videos, given.get("second_per_grid_ts", [1] * len(videos)))
-    arrays = (given[key] for key in ("input_ids", "attention_mask", "labels"))
-    return split_rows(config, *arrays, images, videos)[0]
+def names(*quick):
+    return [pytest.param(n, marks=[] if n in quick else pytest.mark.slow) for n in families.NAMES]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", names("llama", "qwen2_5_vl", "qwen3_vl"))
 def test_logits_loss_and_gradients_match_packed_or_not(name):
     (config, params), shape = families.load(name), {"rows": 3, "sizes": families.sizes(name)}
     found = run(config, params, models.make_batch(config, **families.inputs(name), **shape))
     families.assert_matches_reference(name, *found)
     assert np.isfinite(found[0]).all()
 
-    apart = examples(name)
+    apart, wanted = families.examples(name), models.abstract_batch(config, 3, *shape["sizes"])
     for batch in (models.collate(config, apart, **shape), models.pack(config, [apart], **shape)):
+        assert jax.tree.map(np.shape, batch) == jax.tree.map(np.shape, wanted)
         same = functools.partial(np.testing.assert_allclose, atol=1e-5)
         jax.tree.map(same, run(config, params, batch)[1:], found[1:])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "qwen3")) for n in families.NAMES]
-)
-def test_cached_decoding_gives_the_logits_of_the_whole_text(name):
-    (config, params), whole = families.load(name), examples(name)
-    with np.load(families.FOLDER / name / "reference.npz") as stored:
-        wanted = stored["logits"]
-    ends = np.cumsum([len(one.input_ids) for one in whole])
-    prompts = [replace(one, input_ids=one.input_ids[:-2], labels=one.labels[:-2]) for one in whole]
-
+@pytest.mark.parametrize("name", names("qwen3"))
+def test_greedy_generation_matches(name):
+    config, params = families.load(name)
     prefill = quick_jit(models.prefill, static_argnums=(0, 3))
     step = quick_jit(models.decode_step, static_argnums=0)
-    logits, cache = prefill(config, params, models.collate(config, prompts), 2)
-    np.testing.assert_allclose(logits, wanted[ends - 3], atol=1e-4)
-    for at in (-2, -1):
-        logits, cache = step(config, params, cache, np.array([one.input_ids[at] for one in whole]))
-        np.testing.assert_allclose(logits, wanted[ends + at], atol=1e-4)
+    logits, cache = prefill(config, params, models.make_batch(config, **families.inputs(name)), 5)
+    with np.load(families.FOLDER / name / "reference.npz") as stored:
+        for tokens, wanted in zip(stored["greedy"], stored["greedy_logits"], strict=True):
+            np.testing.assert_allclose(logits, wanted, atol=1e-4, rtol=0)
+            np.testing.assert_array_equal(models.sample(logits), tokens)
+            logits, cache = step(config, params, cache, tokens.astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("name", "told", "picture"),
+    [
+        ("llama", (16, 1), None),
+        ("qwen2_vl", (16, 40), 40),
+        ("qwen3_vl", (16, 40), 40),
+        ("qwen2_5_vl", (16, 40), (40 + 2 * 16) / 3),  # two of three blocks have windows of 16
+        ("qwen2_5_vl", (16, 8), 8),
+        ("qwen2_5_vl", None, (256 + 2 * 16) / 3),
+    ],
+)
+def test_attention_is_told_how_long_segments_are(name, told, picture, monkeypatch):
+    (config, params), found = families.load(name), {}
+
+    def note(op, q, *_, segment_length, **__):
+        found[op] = segment_length
+        return q
+
+    for op in ("flash_attention", "flash_attn_unpadded"):
+        monkeypatch.setattr(ops, op, functools.partial(note, op))
+    loss = functools.partial(models.loss, config, segment_lengths=told)
+    jax.eval_shape(loss, params, models.abstract_batch(config, 2, 128, 256))
+    assert found["flash_attention"] == (told and told[0])
+    assert found.get("flash_attn_unpadded") == picture
 
 
 @pytest.mark.parametrize("name", families.NAMES)
@@ -95,7 +105,7 @@ def test_a_config_that_its_family_cannot_store_is_not_saved(tmp_path):
 
 
 def test_a_text_only_batch_has_no_vision_arrays():
-    config, apart = families.load("llama")[0], examples("llama")
+    config, apart = families.load("llama")[0], families.examples("llama")
     batch = models.collate(config, apart)
     assert batch.keys() == {"input_ids", "attention_mask", "position_ids", "targets"}
     assert models.batch_sizes(config, batch) == models.batch_sizes(config, apart) == (64, 0, 0)

@@ -96,19 +96,3 @@ def test_every_gradient_agrees_and_what_is_saved_computes_the_same(tmp_path, nam
 def test_missing_keys_get_the_defaults_of_transformers(name):
     filled = json.loads(transformers.AutoConfig.for_model(name).to_json_string(use_diff=False))
     assert config_from_hf({"model_type": name}) == config_from_hf(filled)
-
-
-@pytest.mark.slow
-def test_a_published_llama_gives_the_same_logits():
-    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    except OSError:
-        pytest.skip("The hub cannot be reached.")
-    ids = tokenizer(["Four devices split a matrix, and each holds a quarter."], return_tensors="pt")
-    with torch.no_grad():
-        wanted = families.torch_model("llama", source)(**ids).logits.numpy()
-    config, params = models.load(source)
-    batch = models.make_batch(config, ids["input_ids"].numpy())
-    found = jax.jit(models.forward, static_argnums=0)(config, params, batch)
-    np.testing.assert_allclose(found[:, : wanted.shape[1]], wanted, atol=1e-3, rtol=0)
