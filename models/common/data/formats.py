@@ -3,14 +3,15 @@
 import os
 import re
 
-PICTURE, VIDEO, PARQUET = "a picture", "a video", "a Parquet file"
+PICTURE, GIF, VIDEO, PARQUET = "a picture", "a GIF", "a video", "a Parquet file"
 
 _SIGNATURES = {
     "a HEIC picture": rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)",
     "an AVIF picture": rb"....ftypavi[fs]",
     "a sound file": rb"RIFF....WAVE|ID3|fLaC|....ftypM4A",
     VIDEO: rb"....(ftyp|moov|mdat)|\x1aE\xdf\xa3|RIFF....AVI |FLV\x01|OggS|\0\0\x01\xba|0&\xb2u",
-    PICTURE: rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8[79]a",
+    PICTURE: rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP",
+    GIF: rb"GIF8[79]a",
     "a JPEG XL picture": rb"\xff\x0a|....JXL ",
     "an SVG drawing": rb"(<\?xml.*)?<svg",
     "a web page": rb"\s*<(!DOCTYPE |!doctype )?(html|HTML)",

@@ -219,7 +219,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         cause = f"it is damaged, or not in one of the formats {', '.join(_FORMATS)}"
         if (kind := formats.kind_of(picture)) == formats.VIDEO:
             cause = 'it is a video. List it under "videos"'
-        elif kind not in (None, formats.PICTURE):
+        elif kind not in (None, formats.PICTURE, formats.GIF):
             cause = f"it is {kind}. Give a JPEG or PNG file"
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # as Pillow's decoders raise
         cause = getattr(error, "strerror", None) or str(error)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from autopar.errors import AutoparError
 from autopar.models.common.data.fields import Fields, as_list, is_empty, quote
-from autopar.models.common.data.formats import is_video
+from autopar.models.common.data.formats import GIF, is_video, kind_of
 from autopar.models.common.data.images import Picture
 from autopar.models.common.data.turns import Media
 
@@ -82,7 +82,7 @@ def video_of(frames: list[Picture]) -> Media:
     """From a list of frames, or of one video file."""
     if not frames:
         raise AutoparError("A video must be a file, or a list of one or more frames.")
-    if len(frames) == 1 and is_video(frames[0]):
+    if len(frames) == 1 and (is_video(frames[0]) or kind_of(frames[0]) == GIF):
         return Media("video", file=frames[0])
     return Media("video", tuple(frames))
 

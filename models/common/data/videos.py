@@ -102,6 +102,6 @@ def _opened(file: Picture) -> Iterator[tuple[Any, Any]]:
         cause = f"it is damaged, or not in a format such as MP4, WebM or AVI ({error.strerror})"
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or str(error)
-    if (kind := formats.kind_of(file)) not in (None, formats.VIDEO):
+    if (kind := formats.kind_of(file)) not in (None, formats.VIDEO, formats.GIF):
         cause = f"it is {kind}. Give a video file, or a list of frames"
     raise AutoparError(f"Cannot use the video {name_of(file)}: {cause}.")
