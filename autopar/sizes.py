@@ -39,6 +39,8 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    if seconds >= 1000:
+        return f"{seconds / 3600:,.1f} h" if seconds >= 6000 else f"{seconds / 60:.0f} min"
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"

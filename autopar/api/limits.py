@@ -56,6 +56,7 @@ def within_limit(
         f"compiled, is {format_bytes(least)} ({least} bytes).",
         f" The compiler holds more than the forecast of {format_bytes(plan.peak_bytes)}. "
         "Raise memory_limit, or use smaller inputs or more devices.",
+        limit,
     )
 
 

@@ -123,12 +123,14 @@ def _batch(config: qwen.Config, files: Sequence[str] | None) -> dict[str, Any]:
         )
     captioned: list[tuple[str, Any]] = [(f"Picture {i}.", f) for i, f in enumerate(files or (), 1)]
     captioned = captioned or [(f"A {name}.", f) for name, f in qwen.sample_pictures().items()]
-    side = config.vision.patch_size * config.vision.spatial_merge_size
+    vision = config.vision
+    assert vision is not None
+    side = vision.patch_size * vision.spatial_merge_size
     settings = qwen.ImageSettings(max_pixels=_PICTURE_TOKENS * side**2)
     examples = []
     for caption, file in itertools.islice(itertools.cycle(captioned), _ROWS):
         picture = qwen.prepare_image(config, file, settings)
-        tokens = len(picture.pixel_values) // config.vision.patches_per_token
+        tokens = len(picture.pixel_values) // vision.patches_per_token
         marks = [config.vision_start_token_id, *[config.image_token_id] * tokens]
         marks.append(config.vision_end_token_id)
         ids, labels = [*marks, *caption.encode()], [*[-100] * len(marks), *caption.encode()]

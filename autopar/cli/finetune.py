@@ -1,11 +1,13 @@
-"""Fine-tune Qwen2-VL on conversations with pictures, on one host or many.
+"""Fine-tune a Qwen or Llama model on conversations, with or without pictures, on one host or many.
 
 examples:
-  autopar finetune --model Qwen/Qwen2-VL-2B-Instruct --data train.jsonl --out run --steps 1000
+  autopar finetune --model Qwen/Qwen3-VL-2B-Instruct --data train.jsonl --out run --epochs 2
+  autopar finetune --model Qwen/Qwen2.5-VL-7B-Instruct --data train.jsonl --batch 128 \\
+      --dry-run --hardware h100 --mesh data=8
   autopar finetune --model tiny --data train.jsonl --out run --steps 50 \\
       --fake-devices 8 --mesh data=2,model=4
   srun autopar finetune --model qwen-72b --data train.jsonl --out run --steps 5000 \\
-      --mesh data=16,model=8 --batch 256 --merge 4
+      --mesh data=16,model=8 --batch 256 --grad-accum 4 --lora 16
 
 The same command again resumes, on any mesh, and a larger --steps carries on. --out receives
 metrics.jsonl, checkpoints/ and, at the end, a Hugging Face checkpoint. SIGTERM or Ctrl-C saves,
@@ -13,39 +15,51 @@ and exits with code 143.
 """
 
 import argparse
-import contextlib
 import dataclasses
-import logging
 import os
 import sys
-import traceback
-from collections.abc import Iterator
+from typing import Any
 
 import jax
-from jax.sharding import Mesh
 
 from autopar import AutoparError, training
-from autopar.cli.common import parse_mesh, positive, use_fake_devices
-
-_DTYPES = ("bfloat16", "float32")
+from autopar.api.meshes import abstract_mesh
+from autopar.cli.common import parse_mesh, positive, print_json
+from autopar.cli.devices import add_shared_arguments, devices, quieten_orbax
+from autopar.explain.fit import DoesNotFit
+from autopar.sizes import format_bytes, format_seconds
+from autopar.training.job import DTYPES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser, "data")
     add = parser.add_argument
-    add("--data", required=True, metavar="FILE", help="conversations, as JSON or JSON Lines")
-    add("--out", required=True, metavar="DIR", help="a folder that every host sees")
-    add("--steps", required=True, type=positive, metavar="N", help="stop after this step")
+    files: dict[str, Any] = {"action": "extend", "nargs": "+", "metavar": "FILE"}
+    add("--data", required=True, **files, help="JSON, JSON Lines or Parquet; may be repeated")
+    add("--out", metavar="DIR", help="a folder that every host sees")
+    add("--steps", type=positive, metavar="N", help="stop after this step")
+    add("--epochs", type=float, metavar="X", help="or after so many passes over the data")
+    add("--dry-run", action="store_true", help="only forecast; --hardware --mesh need no devices")
+    add("--json", action="store_true", help="print a dry run's figures as JSON")
 
     add = parser.add_argument_group("batches").add_argument
     add("--batch", type=positive, metavar="N", help="records a step, on all hosts (%(default)s)")
-    add("--merge", type=positive, metavar="N", help="micro-batches a step (%(default)s)")
+    add(
+        "--merge",
+        "--grad-accum",
+        type=positive,
+        metavar="N",
+        help="micro-batches that --batch is cut into (%(default)s)",
+    )
     add("--seed", type=int, metavar="N", help="for the order of the records (%(default)s)")
     add("--image-root", metavar="DIR", help="where relative paths start (the data's folder)")
     add("--max-tokens", type=positive, metavar="N", help="refuse longer samples (the model's)")
+    add("--skip-long", action="store_true", help="leave those out instead, and count them")
 
     add = parser.add_argument_group("learning").add_argument
-    add("--lr", type=float, metavar="X", help="peak learning rate (0.064 / the model's width)")
+    add("--lora", type=positive, metavar="RANK", help="train adapters over frozen bfloat16 weights")
+    add("--lora-alpha", type=float, metavar="X", help="they count X / RANK times (2 x RANK)")
+    add("--lr", type=float, metavar="X", help="peak rate (0.064 / width; with --lora, ten times)")
     add("--warmup", type=int, metavar="N", help="steps up to that peak (%(default)s)")
     add("--decay-steps", type=positive, metavar="N", help="cosine to a tenth by step N (no decay)")
     add("--weight-decay", type=float, metavar="X", help="AdamW's, on matrices (%(default)s)")
@@ -58,41 +72,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep only layers' inputs, or all; default: the planner's choice",
     )
 
+    add = parser.add_argument_group("watching").add_argument
+    add("--eval-data", **files, help="records to report a loss on")
+    add("--eval-fraction", type=float, metavar="X", help="or hold out this share of --data")
+    add("--eval-every", type=positive, metavar="N", help="in steps (as --checkpoint-every)")
+    add("--tensorboard", nargs="?", const=True, metavar="DIR", help="log there (OUT/tensorboard)")
+
     add = parser.add_argument_group("checkpoints").add_argument
     add("--checkpoint-every", type=positive, metavar="N", help="in steps (%(default)s)")
     add("--keep", type=positive, metavar="N", help="so many of the newest (%(default)s)")
-    add("--save-dtype", choices=_DTYPES, help="of the final model (%(default)s)")
+    add("--save-dtype", choices=DTYPES, help="of the final model (%(default)s)")
     add("--accept-changes", action="store_true", help="resume with other data, batch or seed")
 
     fields = dataclasses.fields(training.Job)
     parser.set_defaults(**{f.name: f.default for f in fields if f.default != dataclasses.MISSING})
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser, axis: str) -> None:
-    """The options that `generate` has too."""
-    add = parser.add_argument
-    add("--model", required=True, metavar="DIR_OR_ID", help="a Hugging Face folder or hub id")
-    add("--dtype", choices=_DTYPES, help="of the arithmetic (bfloat16; on a CPU, float32)")
-    add("--max-pixels", type=positive, metavar="N", help="shrink pictures; 784 make a token")
-
-    add = parser.add_argument_group("devices and hosts").add_argument
-    add("--mesh", metavar="AXES", help=f"such as data=2,model=4 (every device on `{axis}`)")
-    add("--fake-devices", type=positive, metavar="N", help="have the CPU pose as N devices")
-    add("--memory-limit", metavar="SIZE", help="for a device: 70GiB, or min (the hardware's)")
-    add("--hardware", metavar="NAME", help="what to plan for: h100, v5p, ... (detected)")
-    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens (detected)")
-    add("--num-processes", type=positive, metavar="N", help="on all hosts (detected)")
-    add("--process-id", type=int, metavar="N", help="this one's, from 0 (detected)")
-
-
 def run(args: argparse.Namespace) -> int:
     job = training.Job(**{f.name: getattr(args, f.name) for f in dataclasses.fields(training.Job)})
-    if not jax.config.values["jax_compilation_cache_dir"]:  # so that a resume starts quickly
+    quieten_orbax()
+    if args.dry_run:
+        return _dry_run(job, args)
+    if args.json:
+        raise AutoparError("--json goes with --dry-run. A run's figures are in metrics.jsonl.")
+    if job.out and not jax.config.values["jax_compilation_cache_dir"]:  # for a quick resume
         cache = os.path.join(os.path.expanduser(args.out), "checkpoints", "compiled")
         jax.config.update("jax_compilation_cache_dir", cache)
-    logging.getLogger("autopar").propagate = False  # Orbax adds a root handler, which would echo it
-    for name in ("absl", "asyncio"):  # Orbax logs pages of tracebacks for an error that it raises
-        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         with devices(args, "data") as mesh:
             training.finetune(job, mesh)
@@ -102,28 +107,27 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def devices(args: argparse.Namespace, axis: str) -> Iterator[Mesh]:
-    """Joins the other hosts, and gives the mesh. An error that they do not share ends it all."""
-    sizes = parse_mesh(args.mesh) if args.mesh else None
-    if args.fake_devices:
-        jax.config.update("jax_platforms", "cpu")
-        use_fake_devices(args.fake_devices)
-    training.join_hosts(args.coordinator, args.num_processes, args.process_id)
+def _dry_run(job: training.Job, args: argparse.Namespace) -> int:
     try:
-        with training.together():
-            yield training.make_mesh(sizes or {axis: jax.device_count()})
-    except AutoparError:
+        if args.hardware and args.mesh:  # nothing is left to ask the devices or the other hosts
+            jax.config.update("jax_platforms", "cpu")
+            figures, plan = training.dry_run(job, abstract_mesh(parse_mesh(args.mesh)))
+        else:
+            with devices(args, "data") as mesh:
+                figures, plan = training.dry_run(job, mesh)
+    except DoesNotFit as error:
+        if args.json and jax.process_index() == 0:
+            print_json({"version": 1, "fits": False, "reason": str(error)})
         raise
-    except BaseException as error:
-        if jax.process_count() == 1:
-            raise
-        if not isinstance(error, jax.errors.JaxRuntimeError):
-            traceback.print_exc()
+    if jax.process_index() == 0 and args.json:
+        print_json(figures)
+    elif jax.process_index() == 0:
+        step, whole = (format_seconds(figures[name]) for name in ("step_seconds", "run_seconds"))
         print(
-            f"autopar: host {jax.process_index()} cannot go on, perhaps because another has died: "
-            f"{str(error).partition(os.linesep)[0]}\nRun the command again on every host.",
-            file=sys.stderr,
-            flush=True,
+            f"{plan.explain()}\n\nThat is the plan of the largest shape. The forecast for "
+            f"{figures['hardware']} is {format_bytes(figures['peak_bytes'])} on each device, "
+            f"{step} for an average step, and {whole} for all {figures['steps']:,}. Padding is "
+            f"{figures['token_padding']:.0%} of the tokens and {figures['patch_padding']:.0%} of "
+            "the patches. Nothing was trained or written."
         )
-        os._exit(1)  # on the usual way out, JAX waits minutes for the others
+    return 0

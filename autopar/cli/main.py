@@ -32,7 +32,17 @@ from typing import Any
 
 from autopar.errors import AutoparError, AutoparWarning
 
-COMMANDS = ("demo", "plan", "check", "audit", "rules", "calibrate", "finetune", "generate")
+COMMANDS = (
+    "demo",
+    "plan",
+    "check",
+    "audit",
+    "rules",
+    "calibrate",
+    "finetune",
+    "export",
+    "generate",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

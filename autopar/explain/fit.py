@@ -19,9 +19,9 @@ _LISTED = 5
 
 
 class DoesNotFit(AutoparError):
-    def __init__(self, summary: str, details: str = "") -> None:
+    def __init__(self, summary: str, details: str = "", limit: float = math.inf) -> None:
         super().__init__(summary + details)
-        self.summary = summary
+        self.summary, self.limit = summary, limit
 
 
 def check_fits(
@@ -40,6 +40,7 @@ def check_fits(
             [" Its largest values are:", *map(_line, largest), "One of these should make it fit:"]
         )
         + "".join(f"\n  - {change}" for change in changes),
+        limit,
     )
 
 

@@ -1,6 +1,8 @@
-"""Training on many hosts: the parts of a loop, and Qwen2-VL's. See docs/finetuning.md."""
+"""Training on many hosts: the parts of a loop, and fine-tuning. See docs/finetuning.md."""
 
 from autopar.training.checkpoints import Checkpoints
+from autopar.training.dry_run import dry_run
+from autopar.training.exporting import export
 from autopar.training.finetuning import finetune
 from autopar.training.generation import Generator
 from autopar.training.hosts import Stopped, stop_signals, together
@@ -13,6 +15,8 @@ __all__ = [
     "Generator",
     "Job",
     "Stopped",
+    "dry_run",
+    "export",
     "finetune",
     "from_own_rows",
     "join_hosts",

@@ -7,16 +7,20 @@ Orbax's handler is used without its Checkpointer, at whose barriers the other ho
 one that has failed.
 """
 
+import asyncio
 import contextlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from autopar.errors import AutoparError
 from autopar.extras import optional_import
@@ -25,6 +29,16 @@ from autopar.training.hosts import gather, together
 
 _FORMAT, _VERSION = "autopar-checkpoint", 1
 _MANIFEST = "manifest.json"
+
+
+@dataclass
+class _Save:
+    """A save under way. Every host writes its shards, and then host 0 commits them."""
+
+    step: int
+    manifest: dict[str, Any]
+    work: Future[Any]
+    committing: bool = False
 
 
 class Checkpoints:
@@ -40,11 +54,17 @@ class Checkpoints:
         self.folder, self.keep = as_folder(folder), keep
         self._orbax = optional_import("orbax.checkpoint", "train")
         self._handler = self._orbax.PyTreeCheckpointHandler(use_compression=False)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._save: _Save | None = None
 
     def latest(self) -> int | None:
         """The step of the newest whole checkpoint."""
-        newest: int | None = gather(max(self._whole_steps(), default=None))[0]
-        return newest
+        return max(self.steps(), default=None)
+
+    def steps(self) -> list[int]:
+        """Those of all whole checkpoints, in order."""
+        steps: list[int] = gather(self._whole_steps())[0]
+        return steps
 
     def notes(self, step: int) -> dict[str, Any]:
         """What `save` was given beside the state."""
@@ -58,9 +78,15 @@ class Checkpoints:
                 )
             return dict(manifest["notes"])
 
-    def save(self, step: int, state: Any, notes: Mapping[str, Any] | None = None) -> None:
-        """Writes a tree of arrays, and notes that JSON can hold. Returns once all is on disk."""
-        path, first = self._path(step), jax.process_index() == 0
+    def save(
+        self, step: int, state: Any, notes: Mapping[str, Any] | None = None, *, wait: bool = True
+    ) -> None:
+        """Writes a tree of arrays, and notes that JSON can hold. Returns once all is on disk.
+
+        With `wait=False` it returns once each host has a copy of its shards, so the state may be
+        donated. Call `poll` after every step from then on, and `poll(wait=True)` at the end.
+        """
+        self.poll(wait=True)
         if (latest := self.latest()) is not None and step <= latest:
             raise AutoparError(
                 f"Cannot save step {step}: {self.folder} already holds step {latest}. Restore "
@@ -71,29 +97,42 @@ class Checkpoints:
         except (TypeError, ValueError) as error:
             raise AutoparError(f"notes must be plain JSON: {error}.") from None
         manifest = {"format": _FORMAT, "version": _VERSION, "notes": plain_notes}
-        directory = optional_import("etils.epath", "train").Path(path / "state")
-        try:
-            with self._writing(step):
-                if first:
-                    self._remove_broken()
-                    directory.mkdir(parents=True)
-            with self._writing(step):
-                if not directory.is_dir():
-                    raise OSError("this host does not see the folder that host 0 made")
-            with self._writing(step):
-                self._handler.save(directory, args=self._orbax.args.PyTreeSave(state))
-            with self._writing(step):
-                if first:
-                    self._handler.finalize(directory)
-                    for written in path.rglob("*"):
-                        sync(written)
-                    write_json(path / _MANIFEST, manifest)
-                    sync(self.folder)
-                    for old in self._whole_steps()[: -self.keep]:
-                        (self._path(old) / _MANIFEST).unlink()
-        finally:
-            if first:
+        directory = self._state(step)
+        with self._writing(step):
+            if jax.process_index() == 0:
                 self._remove_broken()
+                directory.mkdir(parents=True)
+        with self._writing(step):
+            if not directory.is_dir():
+                raise OSError("this host does not see the folder that host 0 made")
+        with self._writing(step):
+            copying = self._handler.async_save(directory, args=self._orbax.args.PyTreeSave(state))
+            # In the other thread, since this one may have an event loop already, as in Jupyter.
+            writes = self._thread.submit(asyncio.run, copying).result()
+        self._save = _Save(step, manifest, self._thread.submit(_finish, writes))
+        self.poll(wait=wait)
+
+    def poll(self, *, wait: bool = False) -> None:
+        """Moves a save on as far as all hosts have come, or to its end. Raises if it has failed."""
+        while (save := self._save) and (wait or all(gather(save.work.done()))):
+            self._save = None
+            with self._writing(save.step):
+                save.work.result()
+            if not save.committing:
+                work = self._thread.submit(self._commit, save)
+                self._save = _Save(save.step, save.manifest, work, committing=True)
+
+    def _commit(self, save: _Save) -> None:
+        if jax.process_index() == 0:
+            path = self._path(save.step)
+            self._handler.finalize(self._state(save.step))
+            for written in path.rglob("*"):
+                sync(written)
+            write_json(path / _MANIFEST, save.manifest)
+            sync(self.folder)
+            for old in self._whole_steps()[: -self.keep]:
+                (self._path(old) / _MANIFEST).unlink()
+            self._remove_broken()
 
     def restore(self, step: int, like: Any, shardings: Any) -> Any:
         """A state with the structure, shapes and types of `like`, read straight into `shardings`.
@@ -106,12 +145,24 @@ class Checkpoints:
             like,
             jax.tree.broadcast(shardings, like),
         )
-        directory = optional_import("etils.epath", "train").Path(self._path(step) / "state")
         with together(), self._reading(step):
             how = self._orbax.checkpoint_utils.construct_restore_args(wanted)
             return self._handler.restore(
-                directory, args=self._orbax.args.PyTreeRestore(wanted, restore_args=how)
+                self._state(step), args=self._orbax.args.PyTreeRestore(wanted, restore_args=how)
             )
+
+    def read(self, step: int, path: tuple[str, ...]) -> Any:
+        """One array of a state of nested dicts, whole and on the host. Hosts may call it alone."""
+        how = self._orbax.RestoreArgs(restore_type=np.ndarray)
+        for key in reversed(path):
+            how = {key: how}
+        wanted = jax.tree.map(lambda _: 0, how)
+        args = self._orbax.args.PyTreeRestore(wanted, restore_args=how, partial_restore=True)
+        with self._reading(step):
+            return jax.tree.leaves(self._handler.restore(self._state(step), args=args))[0]
+
+    def _state(self, step: int) -> Any:
+        return optional_import("etils.epath", "train").Path(self._path(step) / "state")
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step_{step:08}"
@@ -129,14 +180,19 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _writing(self, step: int) -> Iterator[None]:
-        with together():
-            try:
-                yield
-            except (OSError, ValueError) as error:  # TensorStore raises the second
-                raise AutoparError(
-                    f"Cannot save step {step} in {self.folder}: {_cause(error)}. Earlier "
-                    "checkpoints are unharmed."
-                ) from error
+        try:
+            with together():
+                try:
+                    yield
+                except (OSError, ValueError) as error:  # TensorStore raises the second
+                    raise AutoparError(
+                        f"Cannot save step {step} in {self.folder}: {_cause(error)}. Earlier "
+                        "checkpoints are unharmed."
+                    ) from error
+        except AutoparError:
+            if jax.process_index() == 0:
+                self._remove_broken()
+            raise
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[None]:
@@ -149,6 +205,13 @@ class Checkpoints:
                 f"Cannot read {self._path(step)}: {_cause(error)}. If it is damaged, delete it to "
                 "resume from the checkpoint before."
             ) from error
+
+
+def _finish(writes: Iterable[Any]) -> None:
+    """Waits for every write, also after one has failed, so that none outlives its folder."""
+    with contextlib.ExitStack() as stack:
+        for write in writes:
+            stack.callback(write.result)
 
 
 def _cause(error: BaseException) -> str:

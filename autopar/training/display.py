@@ -17,6 +17,10 @@ def say(message: str) -> None:
         logging.getLogger("autopar").info(message)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 @contextlib.contextmanager
 def progress_bar(what: str, done: int, total: int) -> Iterator[Callable[..., None]]:
     """Gives `advance(count, remark="")`."""

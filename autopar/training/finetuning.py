@@ -1,136 +1,179 @@
-"""Fine-tunes Qwen2-VL, from the newest checkpoint if there is one."""
+"""Fine-tunes a model, from the newest checkpoint if there is one."""
 
+import itertools
 import math
 import time
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from autopar.errors import AutoparError, AutoparWarning
-from autopar.models import qwen2_vl as qwen
-from autopar.sizes import format_bytes
+from autopar.errors import AutoparError
+from autopar.models import Conversations, load_config
 from autopar.training import identity
-from autopar.training.buckets import measure_all
+from autopar.training.corpus import survey
 from autopar.training.display import progress_bar, say
-from autopar.training.feed import Feed
+from autopar.training.exporting import Origin, name_of, write_model
+from autopar.training.feed import batches
 from autopar.training.hosts import Stopped, gather, stop_signals, together
 from autopar.training.job import Job
 from autopar.training.output import Output
-from autopar.training.placement import ParallelStep
+from autopar.training.preparation import Preparation
+from autopar.training.reading import Reading, read_records
 from autopar.training.step import Recipe, Tree
 
 
 def finetune(job: Job, mesh: Mesh) -> None:
-    """Trains up to `job.steps`, and writes a Hugging Face checkpoint into `job.out`.
+    """Trains for `job.steps` or `job.epochs`, and writes a Hugging Face checkpoint into `job.out`.
 
     Every host calls this with the same job, and an error on one is raised on all. SIGTERM or
     Ctrl-C saves, and raises `Stopped`.
     """
     gather()  # hosts have little time to make first contact, so do it before anything slow
     with together():
-        run = _Run(job, mesh)
-        with run.output.claim():
-            run.finish()
+        if not job.out:
+            raise AutoparError("Give --out, the folder for the checkpoints and the model.")
+        if not (job.steps or job.epochs):
+            raise AutoparError("Say how long to train, with --steps or --epochs.")
+        output, data = Output(job), Conversations(job.data, job.image_root)
+        recipe = Recipe(load_config(job.model), job)
+        description = identity.describe(recipe)
+        identity.check_hosts_match(description)
+        with output.claim():
+            _Run(recipe, mesh, output, description).finish(data)
 
 
 class _Run:
-    def __init__(self, job: Job, mesh: Mesh) -> None:
-        self.job, self.mesh, self.output = job, mesh, Output(job)
-        self.data = qwen.Conversations(job.data, job.image_root)
-        self.processor = qwen.Processor(
-            job.model, max_pixels=job.max_pixels, max_tokens=job.max_tokens
-        )
-        self.recipe = Recipe(self.processor.config, job)
-        self.description = identity.describe(self.recipe)
-        identity.check_hosts_match(self.description)
-        self.done = self.saved = self.position = 0  # steps taken, steps saved and records seen
+    def __init__(self, recipe: Recipe, mesh: Mesh, output: Output, description: Tree) -> None:
+        self.job, self.recipe, self.mesh, self.output = recipe.job, recipe, mesh, output
+        self.checkpoints, self.description = output.checkpoints, description
+        self.done = self.saved = self.checkpoints.latest() or 0  # steps taken, and steps saved
+        self.notes = self.checkpoints.notes(self.done) if self.done else {}
+        self.position = self.notes.get("data_position", 0)  # records seen
+        self.reading = Reading.of(self.job)
+        if self.done:
+            identity.check_resumable(self.job, self.notes.get("job", {}), description)
+            if self.notes.get("built_in_template", True):  # the first release noted nothing
+                self.reading = Reading(self.job.max_pixels, built_in_template=True)
+        self.origin = Origin(name_of(self.job.model), self.reading.max_pixels, recipe.lora_alpha)
 
-    def finish(self) -> None:
-        job, output, checkpoints = self.job, self.output, self.output.checkpoints
-        if latest := checkpoints.latest():
-            notes = checkpoints.notes(latest)
-            identity.check_resumable(job, notes.get("job", {}), self.description)
-            self.done, self.saved, self.position = latest, latest, notes["data_position"]
-            if latest >= job.steps and output.has_export(latest):
-                say(f"Nothing to do: {job.out} holds the model after step {latest}.")
-                return
-            say(f"Resuming after step {latest}.")
+    def finish(self, data: Conversations) -> None:
+        job, output = self.job, self.output
+        if job.steps and self._is_over(job.steps):
+            return
+        processor = self.reading.processor(job)
+        key = identity.sizes_key(self.description, self.reading)
+        if not self.done or (found := output.known_sizes(key)) is None:
+            output.keep_sizes(key, found := survey(processor, data, job.skip_long))
+        records = read_records(job, processor, data, found)
+        self.description["skipped"] = int((found.counts[:, 0] == 0).sum()) or None
+        if self._is_over(job.last_step(len(records.training))):
+            return
+        if self.done:
+            identity.check_same_skips(job, self.notes["job"], self.description)
+            say(f"Resuming after step {self.done}.")
+        ready = Preparation(self.recipe, self.mesh, records)
+        state = self._train(ready, self._state(ready))
 
-        feed = self._feed()
-        with together():
-            step = ParallelStep(self.recipe, self.mesh, feed.buckets[-1])
-        say(
-            f"Mesh {dict(self.mesh.shape)} on {jax.process_count()} host(s); {self.recipe.dtype} "
-            f"compute; learning rate {self.recipe.peak_rate:.2g}; {len(feed.buckets)} bucket(s); "
-            f"{format_bytes(step.plan.peak_bytes)} forecast on each device."
-        )
-        if latest:
-            state = checkpoints.restore(latest, step.state_shapes, step.state_shardings)
-        else:
-            state = step.first_state()
-        output.rewind_metrics(self.done)
-        state = self._train(step, feed, state)
-        output.export(self.done, self.recipe.config, state["params"])
+        trained = state["params"]
+        if job.lora:
+            trained = multihost_utils.process_allgather(state["adapter"], tiled=True)
+        with output.exports.replacing(self.done, job.save_dtype, self.done):
+            write_model(output.folder, self.origin, trained, job.save_dtype)
         say(f"Wrote the model after step {self.done} to {job.out}.")
 
-    def _feed(self) -> Feed:
-        key = identity.sizes_key(self.description)
-        needs = self.output.known_sizes(key) if self.done else None
-        if needs is None:
-            with progress_bar("Checking records", 0, len(self.data)) as advance:
-                needs = measure_all(self.processor, self.data, advance)
-            self.output.keep_sizes(key, needs)
-        feed = Feed(self.job, self.mesh, self.processor, self.data, needs)
-        if feed.rows > self.job.batch and jax.process_index() == 0:
-            warnings.warn(
-                f"--batch {self.job.batch} does not divide among the data axis and --merge, so it "
-                f"is padded with empty rows. --batch {feed.rows} would take no longer.",
-                AutoparWarning,
-                stacklevel=2,
-            )
-        return feed
+    def _is_over(self, last_step: int) -> bool:
+        over = self.done >= last_step and self.output.exports.holds(self.done, self.job.save_dtype)
+        if over:
+            say(f"Nothing to do: {self.job.out} holds the model after step {self.done}.")
+        return over
 
-    def _train(self, step: ParallelStep, feed: Feed, state: Tree) -> Tree:
-        job = self.job
+    def _state(self, ready: Preparation) -> Tree:
+        step = ready.step
+        if not self.done:
+            return step.first_state()
+        like, shardings = map(self.recipe.changing, (step.state_shapes, step.state_shardings))
+        state: Tree = self.checkpoints.restore(self.done, like, shardings)
+        return state if "params" in state else state | {"params": step.first_params()}
+
+    def _train(self, ready: Preparation, state: Tree) -> Tree:
+        job, last = self.job, ready.last_step
+        endless = ready.corpus.steps(job.batch, job.seed, self.position)
+        steps = itertools.islice(endless, max(last - self.done, 0))
         with (
             stop_signals() as asked_to_stop,
-            feed.batches(self.position, max(job.steps - self.done, 0)) as batches,
-            progress_bar("Step", self.done, job.steps) as advance,
+            self.output.metrics.after(self.done) as log,
+            batches(ready.corpus, ready.buckets, self.mesh, steps) as coming,
+            progress_bar("Step", self.done, last) as advance,
         ):
-            while self.done < job.steps:
+            while self.done < last:
                 began = time.perf_counter()
+                self.checkpoints.poll()
                 try:
                     with together():
                         if asked_to_stop():
                             raise Stopped(f"Stopped after step {self.done}. Run again to resume.")
-                        step.compile(batch := next(batches))
-                except AutoparError as error:  # the state is sound, so keep it
-                    self._save(state)
-                    if not isinstance(error, Stopped):  # a picture may have changed
-                        self.output.forget_sizes()
+                        ready.step.compile(batch := next(coming))
+                except AutoparError as error:
+                    self._keep(state, error)
                     raise
-                state, results = step(state, batch)
+                state, results = ready.step(state, batch)
                 figures = {name: value.item() for name, value in jax.device_get(results).items()}
-                self._check_finite(figures)
-                self.done, self.position = self.done + 1, self.position + job.batch
                 speed = round(figures["tokens"] / (time.perf_counter() - began), 1)
-                self.output.log({"step": self.done, **figures, "tokens_per_second": speed})
+                self._record(ready, state, figures | {"tokens_per_second": speed}, log)
                 advance(1, f"loss {figures['loss']:.4f}  {speed:,.0f} tokens/s")
-                if self.done % job.checkpoint_every == 0 or self.done == job.steps:
+                if self.done % job.checkpoint_every == 0:
                     self._save(state)
+            self._save(state)
+            self.checkpoints.poll(wait=True)
         return state
+
+    def _record(
+        self, ready: Preparation, state: Tree, figures: Tree, log: Callable[[Tree], None]
+    ) -> None:
+        """Counts a step as taken, once it is known to be sound."""
+        job, step, fault = self.job, self.done + 1, None
+        self._check_finite(figures)
+        due = step % (job.eval_every or job.checkpoint_every) == 0 or step == ready.last_step
+        if ready.evaluation and due:
+            try:
+                figures["eval_loss"] = ready.evaluation.loss(self.mesh, state)
+            except AutoparError as error:
+                fault = error
+            else:
+                self._check_finite(figures)
+                say(f"Step {step}: evaluation loss {figures['eval_loss']:.4f}")
+        self.done, self.position = step, self.position + job.batch
+        log({"step": step, **figures})
+        if fault:
+            self._keep(state, fault)
+            raise fault
 
     def _save(self, state: Tree) -> None:
         if self.done > self.saved:
-            notes = {"job": self.description, "data_position": self.position}
-            self.output.save(self.done, state, notes)
+            notes = {
+                "job": self.description,
+                "data_position": self.position,
+                "origin": self.origin._asdict(),
+                "built_in_template": self.reading.built_in_template,
+            }
+            self.output.metrics.sync()  # a checkpoint must not outlive the lines that lead up to it
+            self.checkpoints.save(self.done, self.recipe.changing(state), notes, wait=False)
             self.saved = self.done
 
+    def _keep(self, state: Tree, error: AutoparError) -> None:
+        """Saves a state that is sound, before the run ends with an error."""
+        self._save(state)
+        self.checkpoints.poll(wait=True)
+        if not isinstance(error, Stopped):  # a picture may have changed
+            self.output.forget_sizes()
+
     def _check_finite(self, figures: dict[str, Any]) -> None:
-        for name in ("loss", "grad_norm", "weight_norm"):
-            if not math.isfinite(figures[name]):
+        for name in ("loss", "grad_norm", "weight_norm", "eval_loss"):
+            if not math.isfinite(figures.get(name, 0)):
+                self.checkpoints.poll(wait=True)
                 kept = f"The last good checkpoint is step {self.saved}"
                 raise AutoparError(
                     f"The {name} of step {self.done + 1} is non-finite ({figures[name]}). "

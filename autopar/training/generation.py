@@ -14,8 +14,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar import models
 from autopar.errors import AutoparError
-from autopar.models import qwen2_vl as qwen
+from autopar.training.display import say
+from autopar.training.exporting import SavedStep, unexported
 from autopar.training.hosts import gather, together
 from autopar.training.job import compute_type
 
@@ -32,7 +34,7 @@ class Generator:
     The weights are read at the first prompt, straight into the layout that decoding wants.
 
     Args:
-        model: A folder or hub id.
+        model: A folder or hub id, or a run of `finetune` that has stopped: then its newest step.
         mesh: Every axis splits the cache and the vocabulary, as far as their sizes allow.
         max_new_tokens: An answer is cut off after so many.
         top_k: Draw from so many of the likeliest tokens. 1 is greedy.
@@ -54,22 +56,33 @@ class Generator:
         max_pixels: int | None = None,
         **planning: Any,
     ) -> None:
-        self.processor = qwen.Processor(model, max_pixels=max_pixels)
+        self._saved: SavedStep | None = unexported(model)
+        if self._saved:
+            say(f"Using the checkpoint of step {self._saved.step}.")
+            model, max_pixels = (
+                self._saved.origin.source,
+                max_pixels or self._saved.origin.max_pixels,
+            )
+        self.processor = models.Processor(model, max_pixels=max_pixels)
         if not 1 <= max_new_tokens <= (most := self.processor.max_tokens):
             raise AutoparError(f"max_new_tokens must be from 1 to {most}, not {max_new_tokens}.")
         self._model, self._mesh, self._dtype = model, mesh, compute_type(dtype)
         self._config, self._max_new_tokens = self.processor.config, max_new_tokens
-        self._sample = functools.partial(qwen.sample, top_k=top_k, temperature=temperature)
+        self._sample = functools.partial(models.sample, top_k=top_k, temperature=temperature)
         self._planning = planning
         self._loaded: _Loaded | None = None
 
-    def answer(self, prompt: qwen.Example, seed: int = 0) -> str:
+    def answer(self, prompt: models.Example, seed: int = 0) -> str:
         """The reply to `processor.encode_prompt(...)`."""
         return self.processor.decode([token for token, _ in self.tokens(prompt, seed)])
 
-    def tokens(self, prompt: qwen.Example, seed: int = 0) -> Iterator[tuple[int, jax.Array]]:
+    def stream(self, prompt: models.Example, seed: int = 0) -> Iterator[str]:
+        """The reply in pieces, each as soon as it is decoded."""
+        return self.processor.stream(token for token, _ in self.tokens(prompt, seed))
+
+    def tokens(self, prompt: models.Example, seed: int = 0) -> Iterator[tuple[int, jax.Array]]:
         """Each token of the reply, its end included, with the split logits that gave it."""
-        batch, number = qwen.collate(self._config, [prompt]), np.uint32(seed % 2**32)
+        batch, number = models.collate(self._config, [prompt]), np.uint32(seed % 2**32)
         checksums = [zlib.crc32(array) for array in batch.values()]
         first, *others = gather([seed, self._max_new_tokens, *checksums])
         if any(theirs != first for theirs in others):
@@ -87,11 +100,11 @@ class Generator:
     def _prefill(self, params: Any, batch: Any) -> Any:
         seq, devices = batch["input_ids"].shape[1], self._mesh.size
         slots = math.ceil((seq + self._max_new_tokens) / devices) * devices
-        return qwen.prefill(self._config, params, batch, slots - seq)
+        return models.prefill(self._config, params, batch, slots - seq)
 
     def _advance(self, params: Any, logits: Any, cache: Any, seed: Any) -> Any:
         token = self._sample(logits, jax.random.fold_in(jax.random.key(seed), cache["position"][0]))
-        return token, *qwen.decode_step(self._config, params, cache, token)
+        return token, *models.decode_step(self._config, params, cache, token)
 
     def _load(self, batch: Any, seed: Any) -> _Loaded:
         """Decoding takes most of the time, so its plan says where the weights lie."""
@@ -109,13 +122,24 @@ class Generator:
             donate_argnums=2,
             **self._planning,
         )
-        shapes = jax.eval_shape(lambda: qwen.init(config, jax.random.key(0), self._dtype))
+        shapes = jax.eval_shape(lambda: models.init(config, jax.random.key(0), self._dtype))
         plan = advance.plan(shapes, *jax.eval_shape(self._prefill, shapes, batch), seed)
         layout = plan.in_shardings[0]
         prefill = ap.parallelize(
             self._prefill, mesh, in_specs=(layout, P()), out_specs=(logits, cache), **self._planning
         )
-        return _Loaded(qwen.load(self._model, self._dtype, layout)[1], prefill, advance)
+        return _Loaded(self._params(layout), prefill, advance)
+
+    def _params(self, layout: Any) -> Any:
+        if self._saved is None:
+            return models.load(self._model, self._dtype, layout)[1]
+
+        def place(leaf: Any, sharding: Any) -> jax.Array:
+            whole = np.asarray(leaf, self._dtype)
+            return jax.make_array_from_callback(whole.shape, sharding, lambda part: whole[part])
+
+        with self._saved.params() as params:
+            return jax.tree.map(place, params, layout)
 
 
 def _axes_that_divide(mesh: Mesh, size: int) -> tuple[str, ...]:

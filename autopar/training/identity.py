@@ -3,39 +3,54 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from autopar import models
 from autopar.errors import AutoparError
-from autopar.models import qwen2_vl as qwen
 from autopar.training.hosts import gather
-from autopar.training.job import Job
+from autopar.training.job import Job, PathLike, flag
+from autopar.training.reading import Reading
 from autopar.training.step import Recipe
 
-_STATE = ("model", "from_scratch", "freeze_vision")  # a checkpoint is of no use if these change
-_BATCHES = ("data", "batch", "seed", "max_pixels")
+# A checkpoint is of no use if these change.
+_STATE = ("model", "from_scratch", "freeze_vision", "lora", "lora_alpha")
+_BATCHES = ("data", "batch", "seed", "max_pixels", "eval_fraction")
 _UPDATES = ("lr", "warmup", "decay_steps", "weight_decay", "clip", "dtype")
-_PER_HOST = ("out", "image_root", "hardware")
+_PER_HOST = ("out", "image_root", "hardware", "tensorboard")
 
 
 def describe(recipe: Recipe) -> dict[str, Any]:
     """The job, with its files' contents in place of their paths, which may differ or move."""
     job = recipe.job
     names = (field.name for field in dataclasses.fields(job) if field.name not in _PER_HOST)
-    with Path(job.data).expanduser().open("rb") as file:
-        data = hashlib.file_digest(file, "sha256").hexdigest()
     return {name: getattr(job, name) for name in names} | {
-        "model": qwen.fingerprint(job.model, with_weights=not job.from_scratch),
-        "data": data,
+        "model": models.fingerprint(job.model, with_weights=not job.from_scratch),
+        "data": _digest(job.data),
+        "eval_data": _digest(job.eval_data or ()),
         "lr": recipe.peak_rate,
+        "lora_alpha": recipe.lora_alpha,
         "dtype": str(recipe.dtype),
     }
 
 
-def sizes_key(description: Mapping[str, Any]) -> str:
-    """Changes with anything that a record's size depends on, but for its pictures."""
-    return repr([description[name] for name in ("model", "data", "max_pixels", "max_tokens")])
+def _digest(paths: PathLike | Sequence[PathLike]) -> str:
+    def of_file(path: PathLike) -> str:
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise AutoparError(f"Cannot read {path}: {error.strerror}.") from error
+
+    return " ".join(map(of_file, [paths] if isinstance(paths, str | os.PathLike) else paths))
+
+
+def sizes_key(description: Mapping[str, Any], reading: Reading) -> str:
+    """Changes with anything that a record's size depends on, but for its pictures and template."""
+    names = ("model", "data", "max_tokens", "skip_long")
+    return repr([*(description[name] for name in names), *reading])
 
 
 def check_hosts_match(own: Mapping[str, Any]) -> None:
@@ -62,11 +77,20 @@ def check_resumable(job: Job, before: Mapping[str, Any], now: Mapping[str, Any])
         logging.getLogger("autopar").warning(f"Changed since the checkpoint: {changes}.")
 
 
+def check_same_skips(job: Job, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Records that are left out change the order of all the others."""
+    if before.get("skipped") != now["skipped"] and not job.accept_changes:
+        raise AutoparError(
+            f"The checkpoints in {job.out} were trained on other batches: --skip-long leaves out "
+            f"{now['skipped'] or 0} records, not {before.get('skipped') or 0}. Give the same "
+            "--max-tokens, or add --accept-changes to carry on from them."
+        )
+
+
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any], names: tuple[str, ...]) -> str:
     def change(name: str) -> str:
-        flag = f"--{name.replace('_', '-')}"
-        if name in ("model", "data"):
-            return f"{flag} has other contents"
-        return f"{flag} is {now.get(name)}, not {before.get(name)}"
+        if name in ("model", "data", "eval_data"):
+            return f"{flag(name)} has other contents"
+        return f"{flag(name)} is {now.get(name)}, not {before.get(name)}"
 
     return "; ".join(change(name) for name in names if before.get(name) != now.get(name))

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -14,15 +15,17 @@ from autopar.files import as_folder
 
 DTYPES = ("bfloat16", "float32")
 
+PathLike = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class Job:
     """The options of `autopar finetune`, which docs/finetuning.md describes, under its names."""
 
-    model: str | os.PathLike[str]
-    data: str | os.PathLike[str]
-    out: str | os.PathLike[str]
-    steps: int
+    model: PathLike
+    data: PathLike | Sequence[PathLike]
+    out: PathLike = ""
+    steps: int | None = None
     batch: int = 8
     merge: int = 1
     lr: float | None = None
@@ -35,7 +38,7 @@ class Job:
     dtype: str | None = None
     remat: bool | None = None
     seed: int = 0
-    image_root: str | os.PathLike[str] | None = None
+    image_root: PathLike | None = None
     max_pixels: int | None = None
     max_tokens: int | None = None
     checkpoint_every: int = 100
@@ -44,15 +47,25 @@ class Job:
     accept_changes: bool = False
     memory_limit: int | str | None = None
     hardware: Hardware | str | None = None
+    epochs: float | None = None
+    lora: int | None = None
+    lora_alpha: float | None = None
+    skip_long: bool = False
+    eval_data: PathLike | Sequence[PathLike] | None = None
+    eval_fraction: float | None = None
+    eval_every: int | None = None
+    tensorboard: bool | PathLike = False
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, wanted: str) -> None:
             if not holds:
-                flag = name.replace("_", "-")
-                raise AutoparError(f"--{flag} must be {wanted}, not {getattr(self, name)!r}.")
+                raise AutoparError(f"{flag(name)} must be {wanted}, not {getattr(self, name)!r}.")
 
-        for name in ("steps", "batch", "merge", "checkpoint_every", "keep"):
-            require(name, getattr(self, name) >= 1, "1 or more")
+        for name in ("steps", "batch", "merge", "checkpoint_every", "keep", "lora", "eval_every"):
+            require(name, getattr(self, name) is None or getattr(self, name) >= 1, "1 or more")
+        for name, limit in (("epochs", math.inf), ("lora_alpha", math.inf), ("eval_fraction", 1)):
+            holds = getattr(self, name) is None or 0 < getattr(self, name) < limit
+            require(name, holds, "above 0" + " and below 1" * (limit == 1))
         for name in ("lr", "warmup", "weight_decay"):
             require(name, 0 <= (getattr(self, name) or 0) < math.inf, "0 or more")
         for name in ("dtype", "save_dtype"):
@@ -63,8 +76,30 @@ class Job:
         after_warmup = self.decay_steps is None or self.decay_steps > self.warmup
         require("decay_steps", after_warmup, f"above --warmup ({self.warmup})")
         as_folder(self.out)
-        if self.from_scratch and self.freeze_vision:
-            raise AutoparError("--freeze-vision with --from-scratch would leave the tower random.")
+        for one, other, why in _EXCLUSIVE:
+            if getattr(self, one) and getattr(self, other):
+                raise AutoparError(f"{flag(one)} with {flag(other)} {why}.")
+        if self.lora_alpha and not self.lora:
+            raise AutoparError("--lora-alpha scales an adapter, so it needs --lora RANK.")
+        if self.eval_every and not (self.eval_data or self.eval_fraction):
+            raise AutoparError("--eval-every needs --eval-data or --eval-fraction.")
+
+    def last_step(self, records: int) -> int:
+        """A step that ends a pass over the data is filled up from the next."""
+        return self.steps or math.ceil(round((self.epochs or 1) * records / self.batch, 9)) or 1
+
+
+_EXCLUSIVE = (
+    ("freeze_vision", "from_scratch", "would leave the tower random"),
+    ("lora", "from_scratch", "would leave the model random"),
+    ("steps", "epochs", "gives the run two lengths. Leave one out"),
+    ("eval_data", "eval_fraction", "gives two sets to evaluate on. Leave one out"),
+)
+
+
+def flag(name: str) -> str:
+    """The option of `autopar finetune` for a field of `Job`."""
+    return "--" + name.replace("_", "-")
 
 
 def default_dtype(platform: str) -> str:

@@ -1,14 +1,15 @@
 """Puts the step on the mesh: one plan for each bucket, and one layout of the state for them all."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar import models
 from autopar.layouts.mesh import AnyMesh
-from autopar.models import qwen2_vl as qwen
 from autopar.training.hosts import together
 from autopar.training.job import Job
 from autopar.training.step import Recipe, Tree
@@ -18,10 +19,15 @@ def batch_spec(mesh: AnyMesh) -> P:
     return P("data") if "data" in mesh.shape else P()
 
 
-def padded_rows(job: Job, mesh: AnyMesh) -> int:
-    """How many rows a step has. Those past `job.batch` stay empty."""
+def row_multiple(job: Job, mesh: AnyMesh) -> int:
+    """What must divide the rows of a step."""
     multiple: int = mesh.shape.get("data", 1) * job.merge
-    return math.ceil(job.batch / multiple) * multiple
+    return multiple
+
+
+def padded_rows(job: Job, mesh: AnyMesh) -> int:
+    """The rows of a step in which each record has its own. Those past `job.batch` stay empty."""
+    return math.ceil(job.batch / row_multiple(job, mesh)) * row_multiple(job, mesh)
 
 
 def step_options(mesh: AnyMesh, state_specs: Any = None) -> dict[str, Any]:
@@ -33,47 +39,53 @@ def step_options(mesh: AnyMesh, state_specs: Any = None) -> dict[str, Any]:
 class ParallelStep:
     """The largest bucket needs the most memory, so its plan decides where the state lies."""
 
-    def __init__(self, recipe: Recipe, mesh: AnyMesh, largest: qwen.Sizes) -> None:
-        job = recipe.job
-        self._recipe, self._largest = recipe, largest
-        self._compiled: set[qwen.Sizes] = set()
+    def __init__(self, recipe: Recipe, mesh: AnyMesh, rows: int, largest: models.Sizes) -> None:
+        self.recipe, self._mesh, self._rows, self._largest = recipe, mesh, rows, largest
         self.state_shapes = recipe.state_shapes()
-
-        def parallelize(state_specs: Any) -> Any:
-            limits: dict[str, Any] = {
-                "memory_limit": job.memory_limit,
-                "hardware": job.hardware,
-                "recompute": job.remat is not False,
-            }
-            return ap.parallelize(recipe.step, mesh, **step_options(mesh, state_specs), **limits)
-
-        self._leader = parallelize(None)
-        batch = qwen.abstract_batch(recipe.config, padded_rows(job, mesh), *largest)
-        self.plan: ap.Plan = self._leader.plan(self.state_shapes, batch)
+        self._compiled: set[models.Sizes] = set()
+        self._leader = self._parallelize(recipe.step, step_options(mesh))
+        self.plan = self.plan_for(largest)
         self.state_shardings = self.plan.in_shardings[0]
-        self._follower = parallelize(self.state_shardings)
+        self._follower = self._parallelize(recipe.step, step_options(mesh, self.state_shardings))
+        pins = {"in_specs": (self.state_shardings, batch_spec(mesh)), "out_specs": P()}
+        self.evaluate = self._parallelize(recipe.evaluate, pins)
+
+    def plan_for(self, sizes: models.Sizes) -> ap.Plan:
+        batch = models.abstract_batch(self.recipe.config, self._rows, *sizes)
+        plan: ap.Plan = self._function(sizes).plan(self.state_shapes, batch)
+        return plan
 
     def first_state(self) -> Tree:
         """Each device reads or draws only its own shards."""
-        recipe, shardings = self._recipe, self.state_shardings
-        with together():
-            if recipe.job.from_scratch:
-                draw = jax.jit(qwen.init, static_argnums=0, out_shardings=shardings["params"])
-                params = draw(recipe.config, jax.random.key(recipe.job.seed))
-            else:
-                _, params = qwen.load(recipe.job.model, shardings=shardings["params"])
-        state: Tree = jax.jit(recipe.start, out_shardings=shardings, donate_argnums=0)(params)
+        start = jax.jit(self.recipe.start, out_shardings=self.state_shardings, donate_argnums=0)
+        state: Tree = start(self.first_params())
         return state
+
+    def first_params(self) -> Tree:
+        recipe, shardings = self.recipe, self.state_shardings["params"]
+        with together():
+            if not recipe.job.from_scratch:
+                return models.load(recipe.job.model, recipe.weight_type, shardings)[1]
+            draw = jax.jit(models.init, static_argnums=0, out_shardings=shardings)
+            params: Tree = draw(recipe.config, jax.random.key(recipe.job.seed))
+            return params
 
     def compile(self, batch: Tree) -> None:
         """Apart from the call, so that no host waits in a collective for another's compiler."""
-        sizes = qwen.batch_sizes(self._recipe.config, batch)
+        sizes = models.batch_sizes(self.recipe.config, batch)
         if sizes not in self._compiled:
             self._function(sizes).lower(self.state_shapes, batch).compile()
             self._compiled.add(sizes)
 
     def __call__(self, state: Tree, batch: Tree) -> Any:
-        return self._function(qwen.batch_sizes(self._recipe.config, batch))(state, batch)
+        return self._function(models.batch_sizes(self.recipe.config, batch))(state, batch)
 
-    def _function(self, sizes: qwen.Sizes) -> Any:
+    def _function(self, sizes: models.Sizes) -> Any:
         return self._leader if sizes == self._largest else self._follower
+
+    def _parallelize(self, function: Callable[..., Any], pins: dict[str, Any]) -> Any:
+        job = self.recipe.job
+        limits: dict[str, Any] = {"memory_limit": job.memory_limit, "hardware": job.hardware}
+        return ap.parallelize(
+            function, self._mesh, **pins, **limits, recompute=job.remat is not False
+        )

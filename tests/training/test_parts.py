@@ -1,81 +1,26 @@
-"""The feed, the recipe, the state's layout and the output folder, with nothing large compiled."""
+"""The recipe, the state's layout, the output folder and checkpoints, with little compiled."""
 
 import json
 import math
+import threading
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from PIL import Image
 
 from autopar import AutoparError, training
 from autopar.models import qwen2_vl as qwen
-from autopar.training.buckets import choose_buckets, measure_all
+from autopar.training import checkpoints as checkpoints_module
+from autopar.training.corpus import Survey
 from autopar.training.display import progress_bar
-from autopar.training.feed import Feed
 from autopar.training.output import Output
 from autopar.training.placement import ParallelStep
 from autopar.training.step import Recipe
 from tests.support import make_mesh
-
-
-def make_feed(job, mesh):
-    processor = qwen.Processor(job.model, max_pixels=400 * 400)
-    data = qwen.Conversations(job.data)
-    return Feed(job, mesh, processor, data, measure_all(processor, data, lambda count: None))
-
-
-def read(feed, position, count):
-    with feed.batches(position, count) as batches:
-        return [jax.device_get(batch) for batch in batches]
-
-
-def test_batches_depend_on_seed_and_position_alone(job):
-    feed = make_feed(job, make_mesh(data=1))
-    order = [number for step in range(8) for number in feed.records(3 * step)]
-    passes = np.reshape(order, (6, 4))
-    assert (np.sort(passes) == np.arange(4)).all() and len(np.unique(passes, axis=0)) > 1
-    reseeded = make_feed(replace(job, seed=1), make_mesh(data=1))
-    assert [number for step in range(8) for number in reseeded.records(3 * step)] != order
-
-    padded = read(make_feed(replace(job, merge=2), make_mesh(data=4, model=2)), 6, 2)
-    for plain, wide in zip(read(feed, 0, 4)[2:], padded, strict=True):
-        assert len(wide["targets"]) == 8 and (wide["targets"][3:] == -100).all()
-        jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b[:3]), plain, wide)
-
-
-@pytest.mark.parametrize("grows", [False, True])
-def test_a_picture_that_changes_during_the_run_is_named_in_its_turn(job, grows):
-    for path in job.data.parent.glob("pictures/*"):
-        Image.new("RGB", (56, 56)).save(path)
-    feed = make_feed(replace(job, batch=1), make_mesh(data=1))
-    number = feed.records(2)[0]
-    path = job.data.parent / json.loads(job.data.read_text().splitlines()[number])["images"][0]
-    path.unlink()
-    if grows:
-        Image.new("RGB", (300, 300)).save(path)
-    with feed.batches(0, 4) as batches:
-        next(batches), next(batches)
-        with pytest.raises(AutoparError, match=f"captions.jsonl, line {number + 1}: "):
-            next(batches)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_four_buckets_hold_every_record(seed):
-    rng = np.random.default_rng(seed)
-    needs = np.int32(2 ** rng.integers((6, 6, 3), (16, 15, 7), (200, 3)))
-    buckets = choose_buckets(needs, batch=2)
-    assert len(buckets) == 4
-    for need in needs:
-        assert (next(b for b in buckets if b.seq >= need[0]) >= need).all()
-
-
-def test_rare_long_records_do_not_pad_the_common_ones():
-    needs = np.int32([(128, 64, 8)] * 10_000 + [(2**power, 64, 8) for power in range(8, 16)])
-    assert choose_buckets(needs, batch=8)[0].seq == 128
 
 
 def test_the_rate_warms_up_and_decays_to_a_tenth(job):
@@ -89,7 +34,8 @@ def test_no_device_of_a_pod_holds_more_than_a_sliver_of_the_72b_state(job):
     recipe = Recipe(
         qwen.preset("72b"), replace(job, batch=256, merge=4, dtype="bfloat16", hardware="h100")
     )
-    step = ParallelStep(recipe, AbstractMesh((16, 8), ("data", "model")), qwen.Sizes(4096, 4096))
+    mesh = AbstractMesh((16, 8), ("data", "model"))
+    step = ParallelStep(recipe, mesh, 256, qwen.Sizes(4096, 4096))
     shapes, shardings = jax.tree.leaves(step.state_shapes), jax.tree.leaves(step.state_shardings)
     held = sum(math.prod(s.shard_shape(x.shape)) for x, s in zip(shapes, shardings, strict=True))
     assert held < sum(x.size for x in shapes) / 10
@@ -102,16 +48,16 @@ def test_metrics_are_rewound_to_the_checkpoint(job):
         lines = [json.dumps({"step": step, "loss": 1.0}) + "\n" for step in (1, 2, 3)]
         (job.out / "metrics.jsonl").write_text("".join(lines) + '{"step": 4, "lo')
         for step in (4, 2, 0):
-            output.rewind_metrics(step)
-            assert (job.out / "metrics.jsonl").read_text() == "".join(lines[:step])
+            with output.metrics.after(step):
+                assert (job.out / "metrics.jsonl").read_text() == "".join(lines[:step])
 
 
 def test_kept_sizes_serve_only_the_same_data(job):
-    output, sizes = Output(job), np.int32([[64, 128, 8]])
+    output, sizes = Output(job), Survey(np.int32([[64, 128, 8]]), ["id"])
     with output.claim():
         assert output.known_sizes("a") is None
         output.keep_sizes("a", sizes)
-        np.testing.assert_array_equal(output.known_sizes("a"), sizes)
+        np.testing.assert_equal(output.known_sizes("a"), sizes)
         assert output.known_sizes("b") is None
         (path := job.out / "checkpoints/sizes.npz").write_bytes(path.read_bytes()[:50])
         assert output.known_sizes("a") is None
@@ -122,6 +68,21 @@ def test_a_second_run_is_kept_out(job):
         pass
     with Output(job).claim():
         pass
+
+
+def test_the_token_is_closed_before_other_hosts_look_for_it(job, monkeypatch):
+    """A mounted bucket shows a file to others only once it is closed."""
+    exists, seen = Path.exists, []
+
+    def watched(path):
+        if path.name.startswith("token"):
+            held = {link.resolve() for link in Path("/dev/fd").iterdir()}
+            seen.append(exists(path) and path.resolve() not in held)
+        return exists(path)
+
+    monkeypatch.setattr(Path, "exists", watched)
+    with Output(job).claim():
+        assert seen == [True] and not list(job.out.glob("checkpoints/token*"))
 
 
 def test_a_terminal_gets_a_bar(monkeypatch, capsys):
@@ -157,6 +118,22 @@ def test_a_checkpoint_moves_to_another_mesh_with_its_random_key(state, tmp_path)
     assert restored["w"].sharding == shardings["w"]
     np.testing.assert_array_equal(restored["w"], state["w"])
     np.testing.assert_array_equal(jax.random.key_data(restored["key"]), [0, 7])
+
+
+def test_a_state_may_be_donated_while_it_is_written(state, tmp_path, monkeypatch):
+    may_finish, finish = threading.Event(), checkpoints_module._finish
+    monkeypatch.setattr(checkpoints_module, "_finish", lambda w: may_finish.wait() and finish(w))
+    wanted, checkpoints = np.array(state["w"]), training.Checkpoints(tmp_path)
+    checkpoints.save(1, state, wait=False)
+    try:
+        later = jax.jit(lambda w: w - 100, donate_argnums=0)(state["w"]).block_until_ready()
+        checkpoints.poll()
+        assert state["w"].is_deleted() and checkpoints.latest() is None
+    finally:
+        may_finish.set()
+    checkpoints.poll(wait=True)
+    assert checkpoints.steps() == [1] and later[0, 0] == -100
+    np.testing.assert_array_equal(checkpoints.read(1, ("w",)), wanted)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # reads left over

@@ -1,6 +1,5 @@
 """`autopar finetune` as 2 processes of 4 devices, killed and resumed."""
 
-import re
 import shutil
 import signal
 import subprocess
@@ -39,12 +38,11 @@ def test_a_host_dies_in_a_save_and_one_host_resumes_with_the_losses_of_one_devic
     pod = start(*command(job, *POD), own=lambda *_: {}, more_words=by_flags)
     pod.wait_until(lambda: is_saving(job, 4))
     pod.each[1].kill()
-    pod.finish(None, -signal.SIGKILL)
-    # A collective fails at once. If the host waits for the save instead, JAX's heartbeat ends it.
-    assert re.search("another has died|tasks have crashed", pod.output(0))
-    assert saved_steps(job) == [2] and len(metrics(job)) == 4
+    pod.finish(1, -signal.SIGKILL)
+    assert pod.output(0).count("another has died") == 1
+    assert saved_steps(job) == [2] and "Traceback" not in pod.output(0)
 
-    on_two_hosts, job = losses(job), replace(job, merge=1, steps=6, checkpoint_every=100)
+    on_two_hosts, job = losses(job)[:4], replace(job, merge=1, steps=6, checkpoint_every=100)
     training.finetune(job, make_mesh(data=3))
     wanted = plain_losses(job, 6)
     np.testing.assert_allclose(on_two_hosts, wanted[:4], **CLOSE)
