@@ -11,13 +11,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks import fit, forecasts, planning, pods, small, steps
+from benchmarks import fit, forecasts, packing, planning, pods, small, steps
 from benchmarks.decoder import ALL
 
 BENCHMARKS = {
     "plan-speed": planning.speed,  # first, since it reports the process's peak memory
     "recipes": steps.recipes,
     "qwen": steps.qwen2_vl,
+    "packing": packing.against_padded_rows,
     "ops": small.split_ops,
     "dispatch": small.dispatch,
     "plan-quality": planning.quality,

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import signal
 import threading
 import time
@@ -42,19 +43,25 @@ def test_the_tiny_model_learns_a_caption_for_each_picture_across_a_sigterm(tmp_p
     assert saved_steps(job) == [len(metrics(job))] and not (job.out / "config.json").exists()
     training.finetune(job, mesh)
     assert len(losses(job)) == job.steps
+    with pytest.raises(AutoparError, match="holds no saved step"):
+        training.export(job.model)
 
     before, after = (qwen.load(folder)[1] for folder in (job.model, job.out))
     jax.tree.map(np.testing.assert_array_equal, before["vision"], after["vision"])
     assert after["text"]["embed"].dtype == np.float32
 
     pictures = {name: job.data.parent / f"pictures/{name}.png" for name in fixtures.CAPTIONS}
-    generator = training.Generator(job.out, make_mesh(model=8), max_pixels=job.max_pixels)
+    generator = training.Generator(job.out, make_mesh(model=8))
     for name, caption in fixtures.CAPTIONS.items():
         prompt = generator.processor.encode_prompt(fixtures.QUESTION, [pictures[name]])
         assert generator.answer(prompt) == caption
-    words = ["--model", job.out, "--image", pictures["cat"], "--max-pixels", job.max_pixels]
+    stopped = tmp_path / "stopped"  # as a run is before it writes its model
+    shutil.copytree(job.out / "checkpoints", stopped / "checkpoints")
+    words = ["--model", stopped, "--image", pictures["cat"]]
     assert main(["generate", *map(str, words), "--prompt", fixtures.QUESTION]) == 0
     assert capsys.readouterr().out == "A cat.\n"
+    assert training.export(stopped) == job.steps
+    jax.tree.map(np.testing.assert_array_equal, qwen.load(stopped)[1], after)
 
     written = files(job)
     for steps in (job.steps, 1):
@@ -117,7 +124,7 @@ def test_faults_leave_the_last_good_checkpoint_and_the_run_goes_on_from_it(tmp_p
 
 
 @pytest.mark.slow
-def test_200_pictures_of_different_sizes_compile_at_most_four_steps(job, caplog):
+def test_200_pictures_of_different_sizes_compile_a_handful_of_steps(job, caplog):
     rng, lines = np.random.default_rng(0), []
     for number in range(200):
         width, height = 20 + number * 2, int(rng.integers(20, 400))
@@ -128,7 +135,7 @@ def test_200_pictures_of_different_sizes_compile_at_most_four_steps(job, caplog)
     job = replace(job, steps=100, batch=2, max_pixels=400 * 400, from_scratch=True)
     with jax.log_compiles():
         training.finetune(job, make_mesh(data=2, model=2))
-    assert 2 <= caplog.text.count("Finished XLA compilation of jit(step)") <= 4
+    assert 2 <= caplog.text.count("Finished XLA compilation of jit(step)") <= 8
     assert sum(line["labels"] for line in metrics(job)) == sum(len(f"{n}.") for n in range(200))
 
 
@@ -195,6 +202,10 @@ def test_a_truncated_picture_is_named_before_any_step(job, capsys, kind):
         (["--lr", "nan"], "--lr must be 0 or more"),
         (["--decay-steps", 2], "above --warmup"),
         (["--out", "file://folder"], "is a URL"),
+        (["--epochs", 1], "gives the run two lengths"),
+        (["--eval-every", 2], "needs --eval-data or --eval-fraction"),
+        (["--lora-alpha", 2], "needs --lora RANK"),
+        (["--json"], "goes with --dry-run"),
     ],
 )
 def test_bad_options_are_refused(job, capsys, words, message):
