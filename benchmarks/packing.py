@@ -61,7 +61,7 @@ def _example(config: Any, rng: np.random.Generator, need: NDArray[Any]) -> model
 
 def _measured_ratio(devices: Any) -> float:
     rng, tiny, mesh = np.random.default_rng(0), qwen.preset("tiny"), Mesh(devices, ("data",))
-    config = replace(tiny, vision=replace(tiny.vision, patch_size=4))  # type: ignore[type-var]
+    config = replace(tiny, vision=replace(tiny.vision, patch_size=4))
     needs, records = _needs(rng, SHRINK), _steps(rng)[0]
     examples = {record: _example(config, rng, needs[record]) for record in records}
     rows, sizes = _buckets(needs, rng).pack(records)

@@ -27,32 +27,32 @@ def add_record(job, answer, **fields):
         file.write(json.dumps({"messages": turns, **fields}) + "\n")
 
 
-def test_it_counts_all_files_and_writes_nothing(job, capsys, caplog):
+def test_it_counts_all_files_and_writes_nothing(job, capsys):
     processor = models.Processor(job.model, max_pixels=job.max_pixels)
     examples = [processor.encode(record) for record in models.Conversations(job.data)]
     second = shutil.copy(job.data, job.data.with_name("second.jsonl"))
     add_record(job, "a" * 600, image_path="cat.png")
     job = replace(job, steps=None, epochs=1.5, batch=4, skip_long=True)
-    figures, _ = dry_run(job, capsys, "--data", second)
+    figures, log = dry_run(job, capsys, "--data", second)
 
     tokens = 2 * sum(len(example.input_ids) for example in examples)
     labels = 2 * sum(int((example.labels != -100).sum()) for example in examples)
     counts = {"records": 8, "pictures": 8, "tokens": tokens, "labels": labels, "skipped": 1}
     assert figures.items() >= (counts | {"steps": 3, "unused_fields": ["image_path"]}).items()
-    assert f"8 records, 8 pictures, {tokens:,} tokens and {labels} labels" in caplog.text
-    assert "Skipped 1 record over 512" in caplog.text and caplog.text.count("image_path") == 1
+    assert f"8 records, 8 pictures, {tokens:,} tokens and {labels} labels" in log
+    assert "Skipped 1 record over 512" in log and log.count("image_path") == 1
     assert 0 < figures["token_padding"] < 0.5 and 0 < figures["patch_padding"] < 1
     assert figures["peak_bytes"] > 0 and figures["step_seconds"] > 0
     assert not job.out.exists()
 
 
-def test_advice_on_memory_is_in_the_commands_own_flags(job, capsys, caplog):
+def test_advice_on_memory_is_in_the_commands_own_flags(job, capsys):
     job.data.write_text(job.data.read_text() * 10)
     add_record(job, "a" * 400)
-    figures, error = dry_run(replace(job, batch=2, memory_limit="100kB"), capsys, code=1)
+    figures, log = dry_run(replace(job, batch=2, memory_limit="100kB"), capsys, code=1)
     assert figures["fits"] is False
-    assert "--lora 16" in error and "--freeze-vision" in error and "memory_limit" not in error
-    assert "memory is set by 1 record" in caplog.text and "line 41" in caplog.text
+    assert "--lora 16" in log and "--freeze-vision" in log and "memory_limit" not in log
+    assert "memory is set by 1 record" in log and "line 41" in log
 
 
 @pytest.mark.parametrize("asked", [None, 4000 * 3000])
