@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from autopar.plan.plan import Plan
     from autopar.plan.saving import load_plan
     from autopar.rules import RULES
+    from autopar.search.pipelines import Pipeline
     from autopar.spmd.rule import Rule
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "AutoparWarning",
     "Hardware",
     "Layout",
+    "Pipeline",
     "Plan",
     "Rule",
     "audit",
@@ -47,6 +49,7 @@ _HOMES = {
     "AutoparWarning": "errors",
     "Hardware": "cost.hardware",
     "Layout": "layouts.layout",
+    "Pipeline": "search.pipelines",
     "Plan": "plan.plan",
     "Rule": "spmd.rule",
     "audit": "compiled.audit",

@@ -32,6 +32,9 @@ class Effort(NamedTuple):
     compilations: int = 4  # to see that a caller's own limit holds, each with a tighter search
     least_gain: float = 0.02  # of the step, for which more micro-batches are worth a search
 
+    pipelines: int = 2  # that are searched, of those that an estimate says may pay
+    least_pipeline_gain: float = 0.03  # of the step, for which the planner takes one by itself
+
     largest_elimination: int = 1_000_000  # elements of the table that removing a variable builds
     message_rounds: int = 12
     sweeps_per_round: int = 3

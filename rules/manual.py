@@ -37,7 +37,7 @@ def _enter(op: Op) -> Signature:
 
 def _exit(op: Op) -> Signature:
     outside, inside = _across_the_edge(op.results[0], op.operands[0])
-    return signature(op, [inside], [outside])
+    return signature(op, [inside], [outside], linear=[[0]])
 
 
 def _stay_inside(op: Op, rewriter: Rewriter) -> list[Value] | None:

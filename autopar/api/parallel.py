@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from jax.sharding import AbstractMesh, Mesh
 
@@ -19,6 +19,7 @@ from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
 from autopar.plan.plan import Plan, Settings
 from autopar.rules import RULES
+from autopar.search.pipelines import Pipeline
 from autopar.search.strategies import STRATEGIES
 from autopar.sizes import parse_bytes
 from autopar.spmd.rule import Rule, RuleTable
@@ -42,6 +43,7 @@ def parallelize(
     donate_argnames: str | Iterable[str] = (),
     compiler_options: Mapping[str, Any] | None = None,
     recompute: bool = True,
+    pipeline: Pipeline | Literal[False] | None = None,
 ) -> Any:
     """Runs a function written for one device on a mesh. Also a decorator, given `mesh=`.
 
@@ -63,6 +65,8 @@ def parallelize(
         compiler_options: for XLA, as jit's.
         recompute: whether a step that does not fit may compute values again, or run in chunks.
             A jax.checkpoint of your own holds either way.
+        pipeline: a Pipeline runs the repeated layers as stages over a mesh axis. None lets "auto"
+            take one if it is quicker, and False never does.
     """
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
@@ -77,10 +81,11 @@ def parallelize(
             f"parallelize needs a jax Mesh or AbstractMesh, not {mesh!r}. "
             "Make one with jax.make_mesh((2, 4), ('data', 'model'))."
         )
-    if strategy not in tuple(STRATEGIES):
+    if strategy not in STRATEGIES:
         raise AutoparError(f"strategy must be 'auto' or 'propagate', not {strategy!r}.")
     if not isinstance(recompute, bool):
         raise AutoparError(f"recompute must be True or False, not {recompute!r}.")
+    _check_pipeline(pipeline, mesh)
     for name in ("kwarg_specs", "op_specs"):
         named = {} if options[name] is None else options[name]
         if not isinstance(named, Mapping) or not all(isinstance(key, str) for key in named):
@@ -96,7 +101,7 @@ def parallelize(
         hardware = hardware or Hardware.from_json(saving.saved_setting(saved, "hardware"))
     machine = resolve_hardware(hardware, mesh)
     limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
-    settings = Settings(strategy, limit, machine, op_specs or {}, for_xla, recompute)
+    settings = Settings(strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline)
     parameters = Parameters(fn)
     static = parameters.select("static", static_argnums, static_argnames)
     donate = parameters.select("donate", donate_argnums, donate_argnames)
@@ -107,6 +112,20 @@ def parallelize(
         fn, parameters, mesh, in_specs, kwarg_specs or {}, out_specs, settings, table, saved, donate
     )
     return Parallelized(request, static, options)
+
+
+def _check_pipeline(pipeline: object, mesh: AnyMesh) -> None:
+    if pipeline is None or pipeline is False:
+        return
+    if not isinstance(pipeline, Pipeline):
+        raise AutoparError(
+            f"pipeline must be None, False or an ap.Pipeline(axis), not {pipeline!r}."
+        )
+    if pipeline.axis not in mesh.axis_names:
+        raise AutoparError(
+            f"The pipeline names the unknown mesh axis {pipeline.axis!r}. "
+            f"Use one of the mesh's axes: {', '.join(map(str, mesh.axis_names))}."
+        )
 
 
 def _read_compiler_options(given: Any) -> dict[str, Any]:

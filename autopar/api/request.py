@@ -191,7 +191,8 @@ class Request:
         if decisions:
             return build_schedule(*decisions, machine.target)
         budget = Budget(self._aim, settings.recompute)
-        return strategies.choose(settings.strategy, graph, machine, budget, progress).schedule
+        strategy, pipeline = settings.strategy, settings.pipeline
+        return strategies.choose(strategy, graph, machine, budget, progress, pipeline).schedule
 
     def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
         def flat(*leaves: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from autopar.cost.machine import Machine
 from autopar.cost.prices import copied_share
 from autopar.schedule.fusion import Fusion, Kernel, fuses
 from autopar.schedule.ir import (
+    Barrier,
     Block,
     Buffer,
     Instruction,
@@ -89,7 +90,7 @@ class _Model:
     def usage(self, block: Block, in_place: Mapping[Buffer, Buffer]) -> Usage:
         """One block, less its inputs, which its caller holds."""
         fusion = Fusion(block, self.size, self.compiler.fuses_into)
-        free = set(fusion.stored(in_place))
+        free = {*fusion.stored(in_place), *self._updates(block)}
         order = fusion.in_order(free)
         if not order:
             return _NOTHING
@@ -115,6 +116,23 @@ class _Model:
         ]
         alive = [held for first, last, held in lives if first <= peak <= last]
         return Usage(outer[peak] + inner[peak].peak, alive + inner[peak].at_peak, timeline)
+
+    def _updates(self, block: Block) -> dict[Buffer, Buffer]:
+        """The buffers that are inputs of the block with some rows written, each with its input."""
+        found = {buffer: buffer for buffer in block.inputs}
+        for each in block.body:
+            pairs: Iterable[tuple[Buffer, Buffer]] = ()
+            if isinstance(each, Barrier):
+                pairs = zip(each.outputs, each.inputs, strict=True)
+            elif isinstance(each, Run) and each.traits.in_place:
+                pairs = [(each.outputs[0], each.inputs[0])]
+            elif isinstance(each, Run) and each.traits.sliced:
+                (body,) = each.regions
+                inner, outer = self._updates(body), dict(zip(body.inputs, each.inputs, strict=True))
+                ends = zip(each.outputs, body.outputs, strict=True)
+                pairs = ((result, outer[inner[y]]) for result, y in ends if y in inner)
+            found.update({new: found[old] for new, old in pairs if old in found})
+        return {new: old for new, old in found.items() if new is not old}
 
     def _regions_usage(self, instruction: Instruction) -> Usage:
         usages = (self.usage(region, {}) for region in regions_of(instruction))

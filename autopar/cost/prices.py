@@ -53,11 +53,14 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         )
     if traits.aliases or traits.cheap:
         return 0.0
+    if traits.in_place:  # the op that makes a row writes it there, but a sum is read and written
+        row = local_bytes(node.op.operands[1], placement.operands[1], mesh)
+        return machine.compute_seconds(0, 2 * row if traits.addends else 0)
     if traits.fuses:
         # A fused kernel reads and writes once for all its ops, of which it has about four.
         return machine.compute_seconds(0, 2 * made_bytes(node, placement, mesh) / 4)
     sizes = _local_sizes(node, placement, mesh)
-    return _kernel_seconds(node, local_flops(node, placement, mesh), sizes, machine)
+    return kernel_seconds(node, local_flops(node, placement, mesh), sizes, machine)
 
 
 def seconds_in_pieces(
@@ -68,7 +71,7 @@ def seconds_in_pieces(
     sizes[operand] //= pieces
     sizes[-1] //= pieces
     flops = local_flops(node, placement, machine.mesh) / pieces
-    return pieces * _kernel_seconds(node, flops, sizes, machine)
+    return pieces * kernel_seconds(node, flops, sizes, machine)
 
 
 def attention_seconds(op: Op, flops: float, machine: Machine) -> float:
@@ -83,7 +86,7 @@ def _local_sizes(node: Node, placement: Placement, mesh: MeshShape) -> list[int]
     return [x.size // mesh.ways(own.split_axes) for x, own in zip(values, layouts, strict=True)]
 
 
-def _kernel_seconds(node: Node, flops: float, sizes: Sequence[int], machine: Machine) -> float:
+def kernel_seconds(node: Node, flops: float, sizes: Sequence[int], machine: Machine) -> float:
     values = node.op.operands + node.op.results
     touched = sum(size * value.itemsize for size, value in zip(sizes, values, strict=True))
     if not flops:

@@ -18,13 +18,15 @@ class Pin:
 
     dims: tuple[Axes | None, ...]
     origin: str = field(compare=False)
+    silent_on: str | None = None  # an axis that may split any dimension besides
 
     @property
     def layout(self) -> Layout:
         return Layout(axes or () for axes in self.dims)
 
     def admits(self, layout: Layout) -> bool:
-        return all(want in (None, got) for want, got in zip(self.dims, layout.dims, strict=True))
+        dims = (tuple(axis for axis in axes if axis != self.silent_on) for axes in layout.dims)
+        return all(want in (None, got) for want, got in zip(self.dims, dims, strict=True))
 
 
 def read_pin(

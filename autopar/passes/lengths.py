@@ -58,7 +58,7 @@ def maps(block: Program, rules: RuleTable) -> Iterator[Op]:
     """The outermost scans whose trips could run on different devices."""
     for op in block.ops:
         is_scan = op.regions and rules.meaning_of(op).sliced
-        if is_scan and _carries_only_sums(op, rules) and may_run_apart([op], rules):
+        if is_scan and all(summed_carries(op, rules)) and may_run_apart([op], rules):
             yield op
         else:
             for region in op.regions:
@@ -79,7 +79,8 @@ def may_run_apart(ops: Iterable[Op], rules: RuleTable) -> bool:
     )
 
 
-def _carries_only_sums(scan: Op, rules: RuleTable) -> bool:
+def summed_carries(scan: Op, rules: RuleTable) -> list[bool]:
+    """For each carry, whether the trips only add to it."""
     (body,), consts = scan.regions, scan.params["consts"]
     uses = Counter(x for op in body.ops for x in op.operands) + Counter(body.outputs)
     reader = {x: op for op in body.ops for x in op.operands}
@@ -94,7 +95,7 @@ def _carries_only_sums(scan: Op, rules: RuleTable) -> bool:
         is_coarse = value.itemsize == 1 and jnp.issubdtype(value.dtype, jnp.floating)
         return value is end and uses[value] == 1 and is_number(value) and not is_coarse
 
-    return all(map(is_sum, body.inputs[consts : consts + scan.params["carry"]], body.outputs))
+    return list(map(is_sum, body.inputs[consts : consts + scan.params["carry"]], body.outputs))
 
 
 def add_split(scan: Op, axes: Axes, out: Rewriter) -> None:
@@ -105,24 +106,15 @@ def add_split(scan: Op, axes: Axes, out: Rewriter) -> None:
     if length % ways:
         raise AutoparError(f"The {length} trips of {scan} do not split {ways} ways.")
     inside = dataclasses.replace(origin, manual=frozenset(axes))
-    edge = {"manual": inside.manual}
-
-    def pin(stack: Value) -> Pin:
-        return Pin((axes, *[None] * (stack.ndim - 1)), f"the work at {short(origin.source)}")
 
     def share(stack: Value) -> Value:
         return Value((length // ways, *stack.shape[1:]), stack.dtype)
 
-    def enter(stack: Value) -> Value:
-        return out.add(Op(_ENTER, [stack], [share(stack)], edge, origin, operand_pin=pin(stack)))[0]
-
-    def leave(own: Value, stack: Value) -> list[Value]:
-        return out.add(Op(_EXIT, [own], [stack], edge, origin, result_pin=pin(stack)))
-
     starts, totals = scan.operands[consts : consts + carry], scan.results[:carry]
     zeros = out.call(lambda: [jnp.zeros(x.shape, x.dtype) for x in starts], [], inside)
+    entered = [enter(out, stack, axes, origin) for stack in scan.operands[consts + carry :]]
     own = scan.copy(
-        [*scan.operands[:consts], *zeros, *map(enter, scan.operands[consts + carry :])],
+        [*scan.operands[:consts], *zeros, *entered],
         [*(y.like() for y in totals), *map(share, scan.results[carry:])],
         scan.regions,
     )
@@ -133,12 +125,31 @@ def add_split(scan: Op, axes: Axes, out: Rewriter) -> None:
         divergence.mark_all_divergent([own])
     sums, stacks = out.add(own)[:carry], own.results[carry:]
     for part, stack in zip(stacks, scan.results[carry:], strict=True):
-        leave(part, stack)
+        leave(out, part, axes, origin, stack)
     for start, part, total in zip(starts, sums, totals, strict=True):
         (row,) = out.call(lambda x: x[None], [part], inside)
-        parts = leave(row, Value((ways, *total.shape), total.dtype))
-        out.call(_total, [start, *parts], origin)
+        out.call(_total, [start, leave(out, row, axes, origin)], origin)
         out.ops[-1] = out.ops[-1].copy(out.ops[-1].operands, [total])
+
+
+def enter(out: Rewriter, stack: Value, axes: Axes, origin: Origin) -> Value:
+    """A device's own rows, for ops to which these axes are manual."""
+    own = Value((stack.shape[0] // out.mesh.ways(axes), *stack.shape[1:]), stack.dtype)
+    edge, pin = {"manual": frozenset(axes)}, _rows_over(axes, stack, origin)
+    return out.add(Op(_ENTER, [stack], [own], edge, origin, operand_pin=pin))[0]
+
+
+def leave(
+    out: Rewriter, own: Value, axes: Axes, origin: Origin, stack: Value | None = None
+) -> Value:
+    """The rows of all devices along these axes, as `stack` if that is given."""
+    stack = stack or Value((own.shape[0] * out.mesh.ways(axes), *own.shape[1:]), own.dtype)
+    edge, pin = {"manual": frozenset(axes)}, _rows_over(axes, stack, origin)
+    return out.add(Op(_EXIT, [own], [stack], edge, origin, result_pin=pin))[0]
+
+
+def _rows_over(axes: Axes, stack: Value, origin: Origin) -> Pin:
+    return Pin((axes, *[None] * (stack.ndim - 1)), f"the work at {short(origin.source)}")
 
 
 def _total(start: Array, parts: Array) -> Array:

@@ -11,6 +11,8 @@ from autopar.passes.flattening import regroup
 from autopar.passes.growing import grow
 from autopar.passes.lengths import split_lengths
 from autopar.passes.owners import deal_to_owners
+from autopar.passes.pipelining.rewrite import pipeline
+from autopar.passes.pipelining.rolling import roll
 from autopar.passes.recomputation.rewrite import recompute
 from autopar.passes.sub_axes import with_sub_axes
 from autopar.passes.verifier import verify
@@ -44,9 +46,11 @@ PASSES: dict[str, Callable[[Graph, Choice], Graph]] = {
     "pad": _on_program(grow),
     "regroup": _on_program(regroup),
     "sub-axes": with_sub_axes,
+    "roll": _on_program(roll),
     "micro-batches": _on_program(_in_pieces),
     "recompute": _on_program(_recompute),
     "chunks": _on_program(_in_pieces),
+    "pipeline": _on_program(pipeline),
 }
 
 

@@ -25,6 +25,7 @@ from autopar.plan import saving
 from autopar.report import detail, outline, page, screen
 from autopar.report.digest import PlanView
 from autopar.schedule.ir import Run, Schedule
+from autopar.search.strategies import Wanted
 from autopar.sizes import format_bytes, format_seconds
 
 
@@ -35,6 +36,7 @@ class Settings(NamedTuple):
     op_specs: Mapping[str, Any]
     compiler_options: Mapping[str, Any]
     recompute: bool
+    pipeline: Wanted
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -57,8 +57,11 @@ class Builder:
     ) -> list[Value]:
         """Inlines what a JAX function does, as if it had been written at `origin`."""
         types = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands]
+        return self.call_traced(jax.make_jaxpr(fn)(*types), operands, origin)
+
+    def call_traced(self, closed: Any, operands: Sequence[Value], origin: Origin) -> list[Value]:
         start = len(self.ops)
-        results = self.inline(jax.make_jaxpr(fn)(*types), operands, origin)
+        results = self.inline(closed, operands, origin)
         for op in self.ops[start:]:
             op.origin = origin
         return results

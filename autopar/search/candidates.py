@@ -12,6 +12,7 @@ from autopar.cost.objectives import Objective
 from autopar.effort import EFFORT
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
+from autopar.passes.pipelining.timetable import timetable_of
 from autopar.search.folding import can_be_exact
 from autopar.search.roles import Roles
 from autopar.solver.problem import Costs
@@ -102,7 +103,7 @@ class Candidates:
         where = {f: axes for axes, factors in zip(pin.dims, dims, strict=True) for f in factors}
         narrowed = {
             axis: [f for f, axes in where.items() if axes and axis in axes]
-            or [role for role in allowed if where.get(role) is None]
+            or [role for role in allowed if where.get(role) is None or axis == pin.silent_on]
             for axis, allowed in roles.allowed
         }
         admitted = (
@@ -143,4 +144,7 @@ def _axis_orders(graph: Graph, exact: bool) -> list[Axes]:
         return list(itertools.permutations(axes))
     pins = (pinned[0] for node in graph.nodes if (pinned := pin_of(node)))
     unusual = (d for pin in pins for d in pin.layout.dims if d != graph.mesh.ordered(d))
-    return list(dict.fromkeys([axes, *((*d, *(a for a in axes if a not in d)) for d in unusual)]))
+    orders = [axes, *((*d, *(a for a in axes if a not in d)) for d in unusual)]
+    if table := timetable_of(graph.program):  # so a batch is gathered from the stages as it lies
+        orders += [tuple(sorted(order, key=table.axis.__eq__)) for order in orders]
+    return list(dict.fromkeys(orders))

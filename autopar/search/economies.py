@@ -6,14 +6,17 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from autopar.cost.machine import Machine
 from autopar.cost.objectives import Time
 from autopar.effort import EFFORT
+from autopar.passes.pipelining.finding import NoPipeline
 from autopar.progress import Progress
 from autopar.schedule.holds import with_holds
 from autopar.search.fitting import fit
 from autopar.search.pieces import MicroBatches, has_large_values
 from autopar.search.recomputing import Attempt, Searching, attempt
 from autopar.search.solution import Solution, best
+from autopar.spmd.graph import Graph
 
 
 class Budget(NamedTuple):
@@ -22,9 +25,14 @@ class Budget(NamedTuple):
 
 
 def within(
-    budget: Budget, quickest: Solution, searching: Searching, progress: Progress
+    budget: Budget,
+    quickest: Solution,
+    searching: Searching,
+    progress: Progress,
+    graph: Graph | None = None,
 ) -> Solution:
-    limit, graph, objective = budget.limit, quickest.schedule.graph, quickest.objective
+    """`graph` is the one to rewrite, if `searching` adds a last rewrite of its own to any."""
+    limit, graph, objective = budget.limit, graph or quickest.schedule.graph, quickest.objective
     if quickest.held <= limit:
         return quickest
     solutions = [quickest]
@@ -35,7 +43,7 @@ def within(
     if not budget.recompute or (not isinstance(objective, Time) and chosen.usage.peak <= limit):
         return chosen
     timing = Time(objective.machine)
-    solutions = [chosen, *_rewritten(quickest, limit, searching, progress)]
+    solutions = [chosen, *_rewritten(graph, objective.machine, limit, searching, progress)]
     if (chosen := best(solutions, limit, timing)).held > limit:
         smallest = min(solutions, key=lambda solution: solution.held).schedule.graph
         solutions += fit(searching(with_holds(smallest.without_holds)), limit, progress)
@@ -49,10 +57,9 @@ def _least_possible(solution: Solution) -> float:
 
 
 def _rewritten(
-    quickest: Solution, limit: float, searching: Searching, progress: Progress
+    graph: Graph, machine: Machine, limit: float, searching: Searching, progress: Progress
 ) -> Iterator[Solution]:
     """Recomputation alone; then with chunks; then with ever more micro-batches, while that pays."""
-    graph, machine = quickest.schedule.graph, quickest.objective.machine
     room = limit - sum(x.nbytes for x in graph.program.inputs if not x.on_host) / graph.mesh.devices
 
     def rank(tried: Attempt) -> tuple[float, float]:
@@ -82,7 +89,10 @@ def _rewritten(
             return
         count, smaller = found
         progress(f"trying {count} micro-batches")
-        tried = attempt(smaller, machine, limit, chunk_room, searching)
+        try:
+            tried = attempt(smaller, machine, limit, chunk_room, searching)
+        except NoPipeline:  # too few rows are left for its own micro-batches
+            return
         yield tried.solution
         if rank(tried) < rank(leader):
             leader = tried

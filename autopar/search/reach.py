@@ -25,7 +25,7 @@ class Reach:
         seeds: list[NodeFactor] = []
         self._barred: set[NodeFactor] = set()
         for node in graph.nodes:
-            if pinned := pin_of(node):
+            if (pinned := pin_of(node)) and pinned[0].silent_on != axis:
                 for axes, factors in zip(pinned[0].dims, pinned[1], strict=True):
                     if axes is not None:
                         add = seeds.extend if axis in axes else self._barred.update

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from autopar.layouts.mesh import Axes
+from autopar.passes.pipelining.timetable import timetable_of
 from autopar.program.ir import Value
 from autopar.search.reach import Reach, can_split
 from autopar.spmd.graph import Graph, Node
@@ -25,14 +26,18 @@ def any_roles(graph: Graph) -> list[Roles]:
 def propagated_roles(graph: Graph, roaming: Collection[str] = ()) -> list[Roles]:
     """Axes split only the factors that they reach from the pins, and heavy ops must use them.
 
-    Axes in `roaming` may split any factor, except of an argument.
+    Axes in `roaming` may split any factor, except of an argument. So may a pipeline's axis, which
+    every heavy op outside the layers must use.
     """
     reaches = {axis: Reach(graph, axis) for axis in graph.mesh.axes}
     reached = {axis: reach.factors for axis, reach in reaches.items()}
-    required = [
-        tuple(axis for axis, reach in reaches.items() if reach.binds(node)) for node in graph.nodes
-    ]
-    for axis in roaming:
+    staged = [table.axis] if (table := timetable_of(graph.program)) else []
+
+    def binds(axis: str, node: Node) -> bool:
+        return bool(node.signature.flops) if axis in staged else reaches[axis].binds(node)
+
+    required = [tuple(axis for axis in reaches if binds(axis, node)) for node in graph.nodes]
+    for axis in (*roaming, *staged):
         anywhere = _splittable(graph, axis)
         for node in graph.nodes:
             if node.role != "argument":
@@ -52,7 +57,7 @@ def _splittable(graph: Graph, axis: str) -> list[set[int]]:
 def _with_passes(
     graph: Graph, factors: Sequence[Sequence[set[int]]], required: Sequence[Axes]
 ) -> list[Roles]:
-    passes = [_useful_passes(graph, splittable) for splittable in factors]
+    passes = [_useful_passes(graph, *pair) for pair in zip(graph.mesh.axes, factors, strict=True)]
     return [
         Roles(
             tuple(
@@ -65,7 +70,9 @@ def _with_passes(
     ]
 
 
-def _useful_passes(graph: Graph, splittable: Sequence[set[int]]) -> dict[Node, list[int]]:
+def _useful_passes(
+    graph: Graph, axis: str, splittable: Sequence[set[int]]
+) -> dict[Node, list[int]]:
     """Where putting off a sum can pay: on the way to a smaller value, another sum, or a loop."""
 
     def sums(node: Node) -> bool:
@@ -102,5 +109,5 @@ def _useful_passes(graph: Graph, splittable: Sequence[set[int]]) -> dict[Node, l
             if any(node.op.operands[position] in partial for position in group)
         ]
         for node in useful
-        if not node.op.origin.manual
+        if axis not in node.op.origin.manual and not node.op.origin.divergent
     }

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Literal
 
 from autopar.cost.machine import Machine
 from autopar.cost.objectives import Time, Traffic
+from autopar.passes.pipelining.finding import NoPipeline
 from autopar.progress import Progress
 from autopar.search.candidates import Candidates
 from autopar.search.economies import Budget, within
 from autopar.search.obstruction import obstructed_axes
+from autopar.search.pipelines import Layers, Pipeline, Solve, as_asked, if_quicker, may_pay, scanned
 from autopar.search.roles import any_roles, propagated_roles
 from autopar.search.search import Search
 from autopar.search.solution import Solution, best
@@ -19,20 +24,51 @@ from autopar.spmd.graph import Graph, pin_of
 
 # Of the step: overlap is less sure than bytes, so a smaller gain is not worth sending more.
 _CLEAR_GAIN = 0.03
+# The forms of a program that leave its batch and its mesh as a pipeline needs them.
+_BEFORE_PIPELINE = ("pad", "regroup")
+
+STRATEGIES = ("auto", "propagate")
+Wanted = Pipeline | Literal[False] | None
 
 
-def propagate(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
-    """The fewest bytes."""
-    progress("carrying the pins through the program")
-    return _best_form(graph, lambda variant: _fewest_bytes(variant, machine), budget, progress)
+def choose(
+    strategy: str,
+    graph: Graph,
+    machine: Machine,
+    budget: Budget,
+    progress: Progress,
+    pipeline: Wanted = False,
+) -> Solution:
+    """The best plan within the budget, or else the smallest."""
+    is_auto = strategy == "auto"
+    progress("finding the quickest plan" if is_auto else "carrying the pins through the program")
+    solve = functools.cache(functools.partial(_quickest if is_auto else _fewest_bytes, machine))
+    # A pipeline gathers weights once a step, with little compute beside to hide that.
+    solve_staged = functools.partial(_solved, machine, hides=False) if is_auto else solve
+    if pipeline and graph.mesh[pipeline.axis] > 1:
+        if not is_auto and not pipeline.repeats:  # more would send the weights round
+            pipeline = dataclasses.replace(pipeline, repeats=1)
+        layers = Layers(best_variant(scanned(graph), solve, progress, _BEFORE_PIPELINE).solution)
+        return as_asked(layers, pipeline, solve_staged, budget, progress)
+    found = best_variant(graph, solve, progress)
+    chosen = _fitted(graph, found, solve, budget, progress)
+    if not is_auto:
+        return chosen
+    chosen = _or_propagated(graph, chosen, machine, budget, progress)
+    if pipeline is None and may_pay(chosen):
+        varied = found.solution.schedule.graph
+        start = varied if all(name in _BEFORE_PIPELINE for name, _ in varied.rewrites) else graph
+        with contextlib.suppress(NoPipeline):
+            layers = Layers(solve(scanned(start)).solution)
+            if staged := if_quicker(layers, chosen, solve_staged, budget, progress):
+                return best([chosen, staged], budget.limit, chosen.objective)
+    return chosen
 
 
-def _best_form(
-    graph: Graph, solve: Callable[[Graph], Found], budget: Budget, progress: Progress
+def _fitted(
+    graph: Graph, found: Found, solve: Solve, budget: Budget, progress: Progress
 ) -> Solution:
     """Forms are compared with no limit on memory, and the best may be the harder one to fit."""
-    solve = functools.cache(solve)
-    found = best_variant(graph, solve, progress)
     solution = within(budget, *found, progress)
     if solution.usage.peak <= budget.limit or not found.solution.schedule.graph.rewrites:
         return solution
@@ -40,7 +76,7 @@ def _best_form(
     return best([solution, plain], budget.limit, solution.objective)
 
 
-def _fewest_bytes(graph: Graph, machine: Machine) -> Found:
+def _fewest_bytes(machine: Machine, graph: Graph) -> Found:
     """An axis stays on the dimensions that it reaches from the pins, unless it has to be moved
     anyway: then it may go wherever that is cheapest."""
     candidates = Candidates(graph, Traffic(machine.on(graph.mesh)))
@@ -56,44 +92,35 @@ def _fewest_bytes(graph: Graph, machine: Machine) -> Found:
     return Found(solution, lambda graph: searching(graph, free))
 
 
-def auto(graph: Graph, machine: Machine, budget: Budget, progress: Progress) -> Solution:
-    """The least time. The search is not always exact, so propagation competes too."""
-    progress("finding the quickest plan")
-    solutions = [_best_form(graph, lambda variant: _quickest(variant, machine), budget, progress)]
-    if any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
-        # On the program that the search chose: trying the others again would take as long.
-        carried = _fewest_bytes(solutions[0].schedule.graph.without_holds, machine)
-        solutions.append(within(budget._replace(recompute=False), *carried, progress))
-    return best(solutions, budget.limit, solutions[0].objective)
+def _or_propagated(
+    graph: Graph, chosen: Solution, machine: Machine, budget: Budget, progress: Progress
+) -> Solution:
+    """The search is not always exact, so propagation competes too."""
+    if not any(pinned[0].layout.split_axes for node in graph.nodes if (pinned := pin_of(node))):
+        return chosen
+    # On the program that the search chose: trying the others again would take as long.
+    carried = _fewest_bytes(machine, chosen.schedule.graph.without_holds)
+    fitted = within(budget._replace(recompute=False), *carried, progress)
+    return best([chosen, fitted], budget.limit, chosen.objective)
 
 
-def _quickest(graph: Graph, machine: Machine) -> Found:
+def _quickest(machine: Machine, graph: Graph) -> Found:
     """Counts every reshard in full, unless counting on overlap gives a clearly quicker schedule.
 
     A sum over reshards cannot tell whether the links have room behind compute. A simulation can.
     """
-
-    def solved(hides: bool) -> Found:
-        candidates = Candidates(graph, Time(machine.on(graph.mesh), hides))
-
-        def searching(graph: Graph) -> Search:
-            return Search(graph, any_roles(graph), candidates)
-
-        return Found(Solution.best_of(searching(graph)), searching)
-
-    plain = solved(hides=False)
+    plain = _solved(machine, graph, hides=False)
     goal = (1 - _CLEAR_GAIN) * plain.solution.totals.seconds
     if not machine.hardware.overlap or plain.solution.totals.compute_seconds >= goal:
         return plain
-    hiding = solved(hides=True)
+    hiding = _solved(machine, graph, hides=True)
     return hiding if hiding.solution.totals.seconds < goal else plain
 
 
-STRATEGIES = {"auto": auto, "propagate": propagate}
+def _solved(machine: Machine, graph: Graph, hides: bool) -> Found:
+    candidates = Candidates(graph, Time(machine.on(graph.mesh), hides))
 
+    def searching(graph: Graph) -> Search:
+        return Search(graph, any_roles(graph), candidates)
 
-def choose(
-    strategy: str, graph: Graph, machine: Machine, budget: Budget, progress: Progress
-) -> Solution:
-    """The best plan within the budget, or else the smallest."""
-    return STRATEGIES[strategy](graph, machine, budget, progress)
+    return Found(Solution.best_of(searching(graph)), searching)

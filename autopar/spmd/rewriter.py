@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = ("sharding", "out_sharding", "weak_type")  # on the contents o
 class Rewriter(Builder):
     def __init__(self, mesh: MeshShape, rules: RuleTable, constants: Mapping[Value, Any]) -> None:
         super().__init__(mesh)
-        self._rules = rules
+        self.rules = rules
         self._can_splice = SPLICE in rules and rules[SPLICE].is_builtin
         self.uses: Counter[Value] = Counter()  # in the block as it was traced
         self._constants: dict[Value, np.ndarray | None] = dict(constants)
@@ -51,21 +51,21 @@ class Rewriter(Builder):
         return [final.get(value, value) for value in results]
 
     def traits(self, op: Op) -> OpTraits:
-        return self._rules.rule_for(op).traits
+        return self.rules.rule_for(op).traits
 
     def has_rule(self, op: Op) -> bool:
-        return self._rules.has_rule(op)
+        return self.rules.has_rule(op)
 
     def meaning(self, op: Op) -> OpTraits:
         """The traits that say what an op computes, which only its own built-in rule can."""
-        return self._rules.meaning_of(op)
+        return self.rules.meaning_of(op)
 
     def boxes(self, op: Op) -> Boxes | None:
         describe = self.meaning(op).boxes
         return describe(op) if describe else None
 
     def signature(self, op: Op) -> Signature:
-        return self._rules.signature_for(op)
+        return self.rules.signature_for(op)
 
     def may_restate(self, op: Op) -> bool:
         """Whether an op may be folded into a splice: the user has neither pinned it, nor taken or

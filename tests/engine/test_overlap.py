@@ -69,7 +69,8 @@ def _small_weights_count(monkeypatch):
 @pytest.fixture(autouse=True)
 def _layouts_follow_the_pins(monkeypatch):
     """At these sizes the quickest plan would gather whole stacks, and leave nothing to overlap."""
-    monkeypatch.setitem(strategies.STRATEGIES, "auto", strategies.propagate)
+    choose = strategies.choose
+    monkeypatch.setattr(strategies, "choose", lambda _, *args: choose("propagate", *args))
 
 
 def layer(x, w):

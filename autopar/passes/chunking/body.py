@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +25,7 @@ from autopar.passes.chunking.spreading import Index
 from autopar.program.ir import Context, Op, Origin, Program, Value
 from autopar.program.source import short
 from autopar.spmd.rewriter import Rewriter
+from autopar.spmd.rule import RuleTable
 
 _COMBINE: dict[Reduction, Callable[[Array, Array], Array]] = {
     "sum": jnp.add,
@@ -42,7 +43,7 @@ class Setting:
     in_loops: Container[Op]
 
 
-class _Piece:
+class _Writer:
     """Writes one block as one piece runs it."""
 
     def __init__(self, loop: Loop, pieces: int, setting: Setting) -> None:
@@ -145,14 +146,14 @@ class _Piece:
         return self.out.ops[-1]
 
     def _run_regions(self, op: Op, operands: list[Value], results: list[Value]) -> list[Value]:
-        writers = [_Piece(self.loop, self.pieces, self.setting) for _ in op.regions]
-        regions = tuple(w._region(r, op.origin) for w, r in zip(writers, op.regions, strict=True))
+        writers = [_Writer(self.loop, self.pieces, self.setting) for _ in op.regions]
+        regions = tuple(w.region(r, op.origin) for w, r in zip(writers, op.regions, strict=True))
         new = op.copy(operands, results, regions)
         if any(writer.number for writer in writers):
             pass_in(new, self.numbered(), [writer.numbered() for writer in writers])
         return self.out.add(new)
 
-    def _region(self, region: Program, origin: Origin) -> Program:
+    def region(self, region: Program, origin: Origin) -> Program:
         self.values = {x: self.typed(x, self.loop.made.get(x)) for x in region.inputs}
         for op in region.ops:
             self.add(op)
@@ -172,7 +173,7 @@ class _Piece:
                     )
 
 
-class _Body(_Piece):
+class _Body(_Writer):
     """The loop's own block, which takes what it lacks from the one around it."""
 
     def __init__(
@@ -233,6 +234,24 @@ class _Body(_Piece):
             casts.append(op)
             (value,) = op.operands
         return casts[::-1]
+
+
+class Piece(NamedTuple):
+    """The body of a scan, as one piece runs it."""
+
+    body: Program
+    number: Value | None  # of the piece, which the body reads though it is not among its inputs
+    operands: list[Share]  # of the body's inputs
+    results: list[Share]  # and of its outputs
+
+
+def write_piece(loop: Loop, pieces: int, mesh: MeshShape, rules: RuleTable) -> Piece:
+    """For a loop around one scan."""
+    (body,) = loop.ops[0].regions
+    writer = _Writer(loop, pieces, Setting(Index(loop.block, rules), mesh, ()))
+    written = writer.region(body, loop.ops[0].origin)
+    results = [loop.wanted[body, at] for at in range(len(body.outputs))]
+    return Piece(written, writer.number, [loop.made.get(x) for x in body.inputs], results)
 
 
 def write_loop(

@@ -40,7 +40,7 @@ class Loops:
     """Indexes a program once. Finding a loop around a value then costs about that loop's size."""
 
     def __init__(self, program: Program, rules: RuleTable) -> None:
-        self._index = index = Index(program, rules)
+        self.index = index = Index(program, rules)
         self._numbers = {block: number for number, block in enumerate(index.blocks)}
 
     def around(self, value: Value) -> list[Loop]:
@@ -51,18 +51,18 @@ class Loops:
     def micro_batches(self) -> list[Loop]:
         """The loops that hold most of the program's work, its backward pass included."""
         covered: set[tuple[Value, Cut]] = set()
-        program, flops = self._index.program, self._flops()
+        program, flops = self.index.program, self._flops()
         loops = []
         for number, value in enumerate(program.inputs):
             for dim in range(value.ndim):
                 if (value, Cut(dim)) not in covered:
-                    spread = Spread(self._index, program, value, Cut(dim))
+                    spread = Spread(self.index, program, value, Cut(dim))
                     covered |= spread.seen
                     loops.append(self._largest((number, dim), spread, flops))
         return [loop for loop in loops if loop]
 
     def at(self, key: tuple[int, ...]) -> Loop:
-        index, loop = self._index, None
+        index, loop = self.index, None
         try:
             match key:
                 case (number, dim) if min(key) >= 0:
@@ -79,13 +79,17 @@ class Loops:
             )
         return loop
 
+    def of_op(self, op: Op, spread: Spread) -> Loop | None:
+        """A loop around this one op, which the spread has gone through."""
+        return self._loop((), spread, {op})
+
     def _flops(self) -> dict[Op, float]:
         """In a program with no matmul, the elements that each op makes stand in for them."""
-        flops = {op: self._index.flops(op) for op in self._index.program.ops}
+        flops = {op: self.index.flops(op) for op in self.index.program.ops}
         return flops if any(flops.values()) else {op: _computed(op) for op in flops}
 
     def _around(self, value: Value, dim: int) -> Loop | None:
-        index, maker = self._index, value.producer
+        index, maker = self.index, value.producer
         if maker is None:
             return None
         block, ops = index.block_of[maker], {maker}
@@ -112,13 +116,13 @@ class Loops:
 
         def enters(op: Op, through: Value) -> bool:
             is_large = through.size >= size and through.producer is not None
-            return op in ops or (is_large and not self._index.light_maker(through))
+            return op in ops or (is_large and not self.index.light_maker(through))
 
         return enters
 
     def _between(self, ops: set[Op], block: Program) -> set[Op]:
         """These ops, and all on a path from one of them to another."""
-        index = self._index
+        index = self.index
         last = max(map(index.position.__getitem__, ops))
 
         def readers(op: Op) -> Iterator[Op]:
@@ -130,7 +134,7 @@ class Loops:
 
     def _follows(self, op: Op, inside: Collection[Op], spread: Spread) -> bool:
         """Whether one piece of the ops `inside` gives this op all that it needs of them."""
-        reader = self._index.graph.reader
+        reader = self.index.graph.reader
         return all(
             spread.joins(x, reader[op, position])
             for position, x in enumerate(op.operands)
@@ -162,7 +166,7 @@ class Loops:
         return self._loop(key, spread, ops)
 
     def _only_feeds(self, op: Op, ops: Collection[Op], spread: Spread) -> bool:
-        index = self._index
+        index = self.index
         return spread.runs(op) and all(
             index.owner(end.node, spread.block) in ops and spread.joins(y, end)
             for y in op.results
@@ -171,7 +175,7 @@ class Loops:
 
     def _merge_sums(self, ops: set[Op], spread: Spread) -> None:
         """Takes in what only adds, turns or widens the loop's sums, so that it keeps fewer."""
-        index, block = self._index, spread.block
+        index, block = self.index, spread.block
 
         def is_private_sum(x: Value) -> bool:
             return x.producer in ops and spread.made(x) == "sum" and len(index.users(x, block)) == 1
@@ -193,7 +197,7 @@ class Loops:
                     pending.append(op)
 
     def _loop(self, key: tuple[int, ...], spread: Spread, ops: set[Op]) -> Loop | None:
-        index, block = self._index, spread.block
+        index, block = self.index, spread.block
         self._merge_sums(ops, spread)
         order = tuple(sorted(ops, key=index.position.__getitem__))
         steps = {n: spread.steps[n] for op in order for n in index.nodes(op) if n in spread.steps}
@@ -217,7 +221,7 @@ class Loops:
 
     def _remade(self, value: Value, share: Share) -> Iterator[tuple[Value, int]]:
         """The light values of which a piece makes its own rows, and so needs no whole."""
-        index = self._index
+        index = self.index
         if isinstance(share, Cut) and (op := index.light_maker(value)):
             node = index.graph.made_by[op.results[0]].node
             if step := cut_step(node, len(op.operands), share, index.rules):

@@ -1,11 +1,41 @@
-"""Adds and drops the operands that an op's regions all see unchanged. They come first among the
-regions' inputs: all of a branch's or a call's, and the `consts` of a loop."""
+"""Finds, adds and drops the operands that an op's regions all see unchanged. They come first among
+the regions' inputs: all of a branch's or a call's, and the `consts` of a loop."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from autopar.program.ir import Op, Value
+import numpy as np
+from jax import lax
+from jax.extend.core.primitives import scan_p
+
+from autopar.program.ir import Op, Origin, Program, Value
+from autopar.spmd.rewriter import Rewriter
+
+# From a builder, the trip's number and the carries, the next carries.
+Trip = Callable[[Rewriter, Value, list[Value]], list[Value]]
+
+
+def add_scan(
+    out: Rewriter, length: int, starts: list[Value], trip: Trip, origin: Origin, **params: Any
+) -> list[Value]:
+    """The last carries. `trip` may read any value of the blocks around, as a closure does."""
+    inner, number = Rewriter(out.mesh, out.rules, {}), Value((), np.dtype(np.int32))
+    carries = [x.like() for x in starts]
+    outputs = trip(inner, number, list(carries))
+    own = {number, *carries, *(y for op in inner.ops for y in op.results)}
+    read = (*(x for op in inner.ops for x in op.operands), *outputs)
+    consts = {x: x.like() for x in read if x not in own}
+    for op in inner.ops:
+        op.operands = [consts.get(x, x) for x in op.operands]
+    outputs = [consts.get(y, y) for y in outputs]
+    body = Program([*consts.values(), *carries, number], inner.ops, outputs)
+    (numbers,) = out.call(lambda: lax.iota(np.int32, length), [], origin)
+    counts = {"length": length, "consts": len(consts), "carry": len(starts)}
+    params = {"reverse": False, "unroll": 1, **counts, **params}
+    operands, results = [*consts, *starts, numbers], [x.like() for x in starts]
+    return out.add(Op("scan", operands, results, params, origin, scan_p, (body,)))
 
 
 def pass_in(op: Op, operand: Value, inside: Sequence[Value]) -> None:

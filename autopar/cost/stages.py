@@ -1,0 +1,110 @@
+"""A quick estimate of a pipeline's time, from a plan that has none. It only chooses what to try."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+
+from autopar.cost.machine import Machine
+from autopar.cost.prices import compute_seconds, kernel_seconds
+from autopar.exchange.transfer import Transfer
+from autopar.passes.chunking import Loop
+from autopar.passes.chunking.shares import Cut
+from autopar.passes.pipelining.timetable import Timetable
+from autopar.passes.recomputation.layers import first_stack
+from autopar.program.ir import Op, Value
+from autopar.schedule.ir import Schedule
+from autopar.spmd.graph import Node
+
+
+class StageTimes:
+    """Larger micro-batches fill the matrix units better, and smaller ones the pipeline."""
+
+    def __init__(
+        self, schedule: Schedule, machine: Machine, loops: Mapping[Op, Loop], axis: str
+    ) -> None:
+        self._schedule, self._machine, self._loops, self._axis = schedule, machine, loops, axis
+        self._made = {y: share for loop in loops.values() for y, share in loop.made.items()}
+        self._stage = schedule.mesh.devices // schedule.mesh[axis]  # its devices
+        self._layer = functools.cache(self._layer_seconds)
+        nodes = {node.op: node for node in schedule.graph.nodes}
+        self._nodes = {
+            scan: [nodes[op] for op in scan.regions[0].walk() if op in nodes] for scan in loops
+        }
+
+    @functools.cached_property
+    def batch_ways(self) -> int:
+        """How many ways the plan's other axes split the batch, at its heaviest op."""
+        node = max((n for nodes in self._nodes.values() for n in nodes), key=_flops)
+        layouts = self._schedule.placements[node.index].operands
+        pairs = zip(map(self._made.get, node.op.operands), layouts, strict=True)
+        axes = next((x.dims[cut.dim] for cut, x in pairs if isinstance(cut, Cut)), ())
+        return self._schedule.mesh.ways(tuple(axis for axis in axes if axis != self._axis))
+
+    @functools.cached_property
+    def unstaged_seconds(self) -> float:
+        """What the layers' arithmetic takes in the plan as it is."""
+        return sum(self._as_planned(n) * n.trips for nodes in self._nodes.values() for n in nodes)
+
+    def seconds(self, table: Timetable, rounds: int = 1) -> float:
+        """Of the layers, if the batch first comes in so many `rounds` of gradient accumulation."""
+        pieces, total = table.microbatches * rounds, 0.0
+        for scan, loop in self._loops.items():
+            (body,), at = scan.regions, first_stack(scan)
+            carries = (x for x in body.inputs[scan.params["consts"] : at] if self._is_cut(x))
+            passing = sum(self._sent(x.nbytes / pieces / self._stage) for x in carries)
+            seconds = table.ticks * (table.group * self._layer(scan, pieces) + passing)
+            if table.repeats > 1:
+                rows = (*body.inputs[at:], *self._gradients(scan, loop))
+                dealt = sum(x.nbytes for x in rows if not self._is_cut(x)) * table.rows
+                seconds += self._sent(dealt / self._weight_ways(pieces))
+            total += seconds * rounds * self._schedule.graph.trips_of[scan.results[0]]
+        return total
+
+    def _layer_seconds(self, scan: Op, pieces: int) -> float:
+        graph, ways = self._schedule.graph, self._weight_ways(pieces)
+        trips, total = graph.trips_of[scan.regions[0].inputs[0]], 0.0
+        for node in self._nodes[scan]:
+            if node.signature.flops:
+                flops = node.signature.flops / pieces / self._stage
+                once = kernel_seconds(node, flops, self._sizes(node, pieces), self._machine)
+            else:
+                once = self._as_planned(node) * graph.mesh[self._axis] / pieces
+            total += once * node.trips / trips
+        added = sum(y.nbytes for y in self._gradients(scan, self._loops[scan])) / ways
+        return total + self._machine.compute_seconds(0, 2 * added)
+
+    def _sizes(self, node: Node, pieces: int) -> list[int]:
+        """The axes that do not split the batch split the weight and the larger activation."""
+        arrays, ways = (*node.op.operands, *node.op.results), self._weight_ways(pieces)
+        largest = max(filter(self._is_cut, arrays), key=lambda x: x.size, default=None)
+        has_weight = not all(map(self._is_cut, arrays))
+
+        def parts(x: Value) -> int:
+            rows = pieces * self._stage // ways if self._is_cut(x) else 1
+            return rows * (1 if has_weight and self._is_cut(x) and x is not largest else ways)
+
+        return [max(x.size // parts(x), 1) for x in arrays]
+
+    def _weight_ways(self, pieces: int) -> int:
+        rows = math.gcd(*(loop.size for loop in self._loops.values())) // pieces
+        return self._stage // math.gcd(self.batch_ways, max(rows, 1))
+
+    def _gradients(self, scan: Op, loop: Loop) -> Iterator[Value]:
+        (body,) = scan.regions
+        return (y for at, y in enumerate(body.outputs) if loop.wanted[body, at] == "sum")
+
+    def _is_cut(self, value: Value) -> bool:
+        return isinstance(self._made.get(value), Cut)
+
+    def _as_planned(self, node: Node) -> float:
+        return compute_seconds(node, self._schedule.placements[node.index], self._machine)
+
+    def _sent(self, size: float) -> float:
+        per_byte, latency = self._machine.rates(Transfer("collective-permute", (self._axis,), size))
+        return size * per_byte + latency
+
+
+def _flops(node: Node) -> float:
+    return node.signature.flops
