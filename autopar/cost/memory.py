@@ -124,7 +124,7 @@ class _Model:
             pairs: Iterable[tuple[Buffer, Buffer]] = ()
             if isinstance(each, Barrier):
                 pairs = zip(each.outputs, each.inputs, strict=True)
-            elif isinstance(each, Run) and each.traits.in_place:
+            elif isinstance(each, Run) and each.traits.writes_row:
                 pairs = [(each.outputs[0], each.inputs[0])]
             elif isinstance(each, Run) and each.traits.sliced:
                 (body,) = each.regions

@@ -51,9 +51,9 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         return machine.compute_seconds(
             0, 4 * machine.hardware.compiler.reordered_bytes(value, layout, mesh)
         )
-    if traits.aliases or traits.cheap:
+    if traits.aliases or traits.cheap or traits.reads_row:
         return 0.0
-    if traits.in_place:  # the op that makes a row writes it there, but a sum is read and written
+    if traits.writes_row:  # the op that makes a row writes it there, but a sum is read and written
         row = local_bytes(node.op.operands[1], placement.operands[1], mesh)
         return machine.compute_seconds(0, 2 * row if traits.addends else 0)
     if traits.fuses:

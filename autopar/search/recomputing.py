@@ -85,7 +85,8 @@ def _lasting(graph: Graph) -> Scarce:
         is_stack = maker.role == "port" and value.ndim > op.operands[0].ndim
         is_early = not (op.origin.backward or op.origin.recomputed) and value.producer is not None
         is_residual = is_early and not maker.traits.cheap and any(user.backward for user in users)
-        is_kept = maker.traits.holds or maker.traits.in_place
+        is_read = any(user.traits.reads_row and not at for user, at in graph.used_by[value])
+        is_kept = maker.traits.holds or is_read or (maker.traits.writes_row and op.origin.backward)
         if maker.role == "argument" or is_stack or is_residual or is_kept:
             scarce[maker, len(op.operands) + position] = 1.0
     return scarce

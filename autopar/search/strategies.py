@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from autopar.cost.machine import Machine
@@ -16,7 +16,7 @@ from autopar.search.candidates import Candidates
 from autopar.search.economies import Budget, within
 from autopar.search.obstruction import obstructed_axes
 from autopar.search.pipelines import Layers, Pipeline, Solve, as_asked, if_quicker, may_pay, scanned
-from autopar.search.roles import any_roles, propagated_roles
+from autopar.search.roles import Roles, any_roles, propagated_roles
 from autopar.search.search import Search
 from autopar.search.solution import Solution, best
 from autopar.search.variants import Found, best_variant
@@ -43,8 +43,9 @@ def choose(
     is_auto = strategy == "auto"
     progress("finding the quickest plan" if is_auto else "carrying the pins through the program")
     solve = functools.cache(functools.partial(_quickest if is_auto else _fewest_bytes, machine))
-    # A pipeline gathers weights once a step, with little compute beside to hide that.
-    solve_staged = functools.partial(_solved, machine, hides=False) if is_auto else solve
+    # A pipeline gathers weights once a step. There is little compute beside to hide that, and it
+    # sends so little that by bytes alone it would always beat tensor parallelism.
+    solve_staged = functools.partial(_solved, machine, any_roles if is_auto else propagated_roles)
     if pipeline and graph.mesh[pipeline.axis] > 1:
         if not is_auto and not pipeline.repeats:  # more would send the weights round
             pipeline = dataclasses.replace(pipeline, repeats=1)
@@ -109,18 +110,20 @@ def _quickest(machine: Machine, graph: Graph) -> Found:
 
     A sum over reshards cannot tell whether the links have room behind compute. A simulation can.
     """
-    plain = _solved(machine, graph, hides=False)
+    plain = _solved(machine, any_roles, graph)
     goal = (1 - _CLEAR_GAIN) * plain.solution.totals.seconds
     if not machine.hardware.overlap or plain.solution.totals.compute_seconds >= goal:
         return plain
-    hiding = _solved(machine, graph, hides=True)
+    hiding = _solved(machine, any_roles, graph, hides=True)
     return hiding if hiding.solution.totals.seconds < goal else plain
 
 
-def _solved(machine: Machine, graph: Graph, hides: bool) -> Found:
+def _solved(
+    machine: Machine, roles: Callable[[Graph], list[Roles]], graph: Graph, hides: bool = False
+) -> Found:
     candidates = Candidates(graph, Time(machine.on(graph.mesh), hides))
 
     def searching(graph: Graph) -> Search:
-        return Search(graph, any_roles(graph), candidates)
+        return Search(graph, roles(graph), candidates)
 
     return Found(Solution.best_of(searching(graph)), searching)

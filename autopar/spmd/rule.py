@@ -95,7 +95,8 @@ class OpTraits(NamedTuple):
     cheap: bool = False  # made again for each consumer, in the layout that it wants
     stateful: bool = False  # two calls differ, though JAX lists no effect for it
     aliases: bool = False  # each result is its operand's own memory
-    in_place: bool = False  # it writes its second operand into its first, and returns that
+    reads_row: bool = False  # of a stack, as a scan reads one of each operand in a trip
+    writes_row: bool = False  # its second operand, into the memory of its first, which it returns
     holds: bool = False  # it keeps its operand for the backward pass, in a layout of its own
     moves_data: bool = False  # it copies or widens elements, so zeros stay without a bit set
     pointwise: bool = False  # in a large graph, it may share one decision with its like
