@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks import fit, forecasts, packing, planning, pods, small, steps
+from benchmarks import fit, forecasts, packing, pipelines, planning, pods, small, steps
 from benchmarks.decoder import ALL
 
 BENCHMARKS = {
@@ -25,6 +25,7 @@ BENCHMARKS = {
     "forecasts": lambda _: forecasts.accuracy(),
     "fit": fit.qwen2_vl_on_pods,
     "pods": pods.against_recipes,
+    "pipelines": pipelines.chosen_by_the_planner,
     "attention": lambda _: subprocess.run(
         [sys.executable, "-m", "benchmarks.attention"], check=True
     ),

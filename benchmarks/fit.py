@@ -34,7 +34,7 @@ def qwen2_vl_on_pods(_: object) -> None:
             row(size.upper(), hardware, f"Skipped. {error}")
             continue
         args = recipe.state_shapes(), qwen.abstract_batch(config, rows, tokens, 1024)
-        result = compare(ap.parallelize(recipe.step, mesh, **step_options(mesh)), args)
+        result = compare(ap.parallelize(recipe.step, mesh, **step_options(recipe.job, mesh)), args)
         plan, figures = result.plan, ["does not compile", "", ""]
         if result.peak_bytes is not None:
             ratios = (

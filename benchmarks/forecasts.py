@@ -25,7 +25,7 @@ import autopar as ap
 from benchmarks.decoder import ADAM
 from benchmarks.measure import table
 
-_AXES = ("data", "fsdp", "tensor")
+_AXES = ("stages", "data", "fsdp", "tensor")
 _LAYER = {
     "attn_norm": "layers features",
     "q": "layers width heads head",
@@ -55,7 +55,7 @@ def published_runs() -> list[Run]:
 def _spec(run: Run, dims: str, width: tuple[str, ...] = ("fsdp",)) -> P:
     """A dimension that its axes do not divide stays whole."""
     wanted = dict.fromkeys(("heads", "kv_heads", "mlp", "vocab"), ("tensor",))
-    wanted |= {"batch": ("data", "fsdp"), "width": width}
+    wanted |= {"batch": ("data", "fsdp"), "width": width, "layers": ("stages",)}
     wanted |= {"seq": ("tensor",)} if run["sequence_parallel"] else {}
 
     def axes(dim: str) -> tuple[str, ...] | None:
@@ -102,7 +102,7 @@ def forecast(run: Run, hardware: ap.Hardware) -> float:
         return _loss(run, weights, batch)
 
     def step(state: Any, batch: Any) -> Any:
-        count = run["micro_batches"]
+        count = 1 if run["stages"] > 1 else run["micro_batches"]
         differentiated = ap.ops.grad_merge(loss, count) if count > 1 else jax.value_and_grad(loss)
         value, grads = differentiated(state[0], batch)
         updates, moments = ADAM.update(grads, state[1], state[0])
@@ -124,6 +124,7 @@ def forecast(run: Run, hardware: ap.Hardware) -> float:
         hardware=hardware,
         memory_limit=math.inf,
         donate_argnums=0,
+        pipeline=ap.Pipeline("stages", run["micro_batches"]),
     )
     weights, ids = jax.tree.map(array, _WEIGHTS), array("batch seq", jnp.int32)
     return parallel.plan((weights, jax.eval_shape(ADAM.init, weights)), (ids, ids)).step_seconds
@@ -141,6 +142,10 @@ class _Result(NamedTuple):
         slower = dataclasses.replace(hardware, matmul_share=hardware.matmul_share / 2)
         ratio, other = (forecast(run, each) / run["seconds"] for each in (hardware, slower))
         return cls(run, hardware, ratio, (other - ratio) * hardware.matmul_share)
+
+    @property
+    def group(self) -> str:
+        return f"{self.run['team']}{', pipelined' * (self.run['stages'] > 1)}"
 
     def held_out(self, results: list[_Result]) -> float:
         """The ratio with `matmul_share` fitted to other teams' runs on this chip, or else on this
@@ -162,8 +167,8 @@ def accuracy() -> None:
         "median error, held out",
     ]
     row = table("Forecasts against published runs", ["team", "chips", *columns])
-    for team in (*dict.fromkeys(each.run["team"] for each in results), "all"):
-        own = [each for each in results if team in ("all", each.run["team"])]
+    for team in (*dict.fromkeys(each.group for each in results), "all"):
+        own = [each for each in results if team in ("all", each.group)]
         ratios = [each.ratio for each in own]
         row(
             team,

@@ -45,7 +45,7 @@ def _buckets(needs: NDArray[Any], rng: np.random.Generator) -> Buckets:
 def _forecast(rows: int, sizes: models.Sizes, lengths: tuple[int, int]) -> float:
     mesh, config = AbstractMesh((DEVICES,), ("data",)), qwen.preset("7b")
     recipe = Recipe.without_files(config, dtype="bfloat16").for_segments(lengths)
-    step = ap.parallelize(recipe.step, mesh, hardware="h100", **step_options(mesh))
+    step = ap.parallelize(recipe.step, mesh, hardware="h100", **step_options(recipe.job, mesh))
     batch = models.abstract_batch(config, rows, *sizes)
     return float(step.plan(recipe.state_shapes(), batch).step_seconds)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,10 +16,14 @@ from autopar.api.parallel import parallelize
 from autopar.errors import AutoparError
 from autopar.explain.fit import DoesNotFit
 from autopar.layouts.mesh import MeshShape
+from autopar.passes.pipelining.finding import NoPipeline
+from autopar.passes.pipelining.timetable import timetable_of
 from autopar.plan.plan import Plan
+from autopar.search.pipelines import Pipeline, may_pay, scanned
 from autopar.sizes import format_bytes, format_seconds
 
 MOST_DEVICES = 2**20
+STAGE_AXIS = "stage"
 _MOST_SHAPES = 1000
 
 
@@ -64,7 +69,9 @@ def suggest_mesh(
     """Every way to arrange so many devices on these axes, quickest forecast first.
 
     Shapes without a plan come last, each with its reason. A shape is left out if it is another with
-    its axes swapped, and neither a pin nor the hardware's links tell the two apart.
+    its axes swapped, and neither a pin nor the hardware's links tell the two apart. If a pipeline
+    may pay, a "stage" axis is also cut from the first axis of the best shapes, and each such shape
+    is listed if its plan is a pipeline.
 
     Args:
         args: the function's positional arguments, as arrays or ShapeDtypeStructs.
@@ -75,6 +82,9 @@ def suggest_mesh(
         raise AutoparError(f"args must be a tuple of arguments, not a {type(args).__name__}.")
     if taken := {"mesh", "plan"} & options.keys():
         raise AutoparError(f"suggest_mesh chooses the {taken.pop()}, so it takes none.")
+    axes = (axes,) if isinstance(axes, str) else axes
+    if isinstance(pipeline := options.get("pipeline"), Pipeline) and pipeline.axis not in axes:
+        axes = (pipeline.axis, *axes)
     return rank_meshes(
         lambda mesh: Job(parallelize(fn, mesh, **options), args, kwargs or {}), devices, axes
     )
@@ -83,7 +93,7 @@ def suggest_mesh(
 def rank_meshes(
     job_on: Callable[[AbstractMesh], Job], devices: int, axes: Sequence[str]
 ) -> list[Suggestion]:
-    shapes = _shapes(devices, (axes,) if isinstance(axes, str) else tuple(axes))
+    shapes = _shapes(devices, tuple(axes))
     found: dict[tuple[int, ...], Suggestion] = {}
     mistakes, pinned = [], None
     for number, shape in enumerate(shapes, 1):
@@ -107,7 +117,45 @@ def rank_meshes(
             mistakes.append(error)
     if len(mistakes) == len(found):
         raise mistakes[0]
-    return sorted(found.values(), key=lambda s: s.plan.step_seconds if s.plan else math.inf)
+    ranking = sorted(found.values(), key=_seconds)
+    return sorted([*ranking, *_with_stages(job_on, ranking)], key=_seconds)
+
+
+def _seconds(suggestion: Suggestion) -> float:
+    return suggestion.plan.step_seconds if suggestion.plan else math.inf
+
+
+def _with_stages(
+    job_on: Callable[[AbstractMesh], Job], ranking: Sequence[Suggestion]
+) -> Iterator[Suggestion]:
+    """At most half as many shapes as there were, since each is planned with and without one."""
+    plan = ranking[0].plan
+    if plan is None or STAGE_AXIS in ranking[0].shape or not _may_gain(plan):
+        return
+    shapes = []
+    for shape in (suggestion.shape for suggestion in ranking if suggestion.plan):
+        first, size = next(iter(shape.items()))
+        cuts = sorted(_factorings(size, 2), key=max)  # the most even first
+        shapes += [{STAGE_AXIS: n, **shape, first: rest} for n, rest in cuts if n > 1]
+    for shape in shapes[: max(len(ranking) // 2, 1)]:
+        logging.getLogger("autopar").info("Mesh with stages: %s", MeshShape(shape))
+        with contextlib.suppress(AutoparError):
+            step, args, kwargs = job_on(abstract_mesh(shape))
+            plan = step.plan(*args, **kwargs)
+            if (table := timetable_of(plan._schedule.graph.program)) and table.axis == STAGE_AXIS:
+                yield Suggestion(shape, plan)
+
+
+def _may_gain(plan: Plan) -> bool:
+    settings, graph = plan._settings, plan._schedule.graph
+    if settings.pipeline is not None or settings.strategy != "auto":
+        return False
+    if timetable_of(graph.program):
+        return True
+    try:
+        return may_pay(plan._schedule, plan._machine, plan._totals) and bool(scanned(graph))
+    except NoPipeline:
+        return False
 
 
 def _up_to_mirrors(sizes: tuple[int, ...], island_size: int) -> tuple[int, ...]:

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="micro-batches that --batch is cut into (%(default)s)",
     )
+    add("--microbatches", type=positive, metavar="N", help="of a pipeline: --mesh stage=4,...")
     add("--seed", type=int, metavar="N", help="for the order of the records (%(default)s)")
     add("--image-root", metavar="DIR", help="where relative paths start (the data's folder)")
     add("--max-tokens", type=positive, metavar="N", help="refuse longer samples (the model's)")

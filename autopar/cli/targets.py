@@ -77,7 +77,7 @@ def load_target(
             training = Recipe.without_files(
                 config, batch=args.batch or devices or 1, dtype=default_dtype(platform)
             )
-            rows, options = padded_rows(training.job, mesh), step_options(mesh)
+            rows, options = padded_rows(training.job, mesh), step_options(training.job, mesh)
             batch = qwen.abstract_batch(config, rows, args.seq or 2048, args.patches or 1024)
             if chosen.get("strategy") == "propagate":
                 options["in_specs"] = hand_specs(config, mesh)

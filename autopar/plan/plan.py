@@ -21,6 +21,7 @@ from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.explain.pieces import pieces
 from autopar.explain.recomputation import Recomputed, recomputed
 from autopar.layouts.mesh import AnyMesh
+from autopar.passes.pipelining.timetable import timetable_of
 from autopar.plan import saving
 from autopar.report import detail, outline, page, screen
 from autopar.report.digest import PlanView
@@ -137,6 +138,7 @@ class Plan:
     def summary(self) -> dict[str, Any]:
         """The forecast figures, ready for `json.dumps`. Sizes are bytes, and times seconds."""
         limit, cut = self._settings.memory_limit, pieces(self._schedule)
+        table = timetable_of(self._schedule.graph.program)
         slow = slow_attention(self._schedule, self._machine, self.step_seconds)
         return {
             "version": 1,
@@ -154,6 +156,7 @@ class Plan:
             "recomputed_seconds": sum(row.seconds for row in self.recomputed),
             "micro_batches": cut.micro_batches,
             "chunks": cut.chunks,
+            "pipeline": table and {**table._asdict(), "bubble": table.bubble},
             "slow_attention": [row._asdict() for row in slow],
             "wire_bytes": self.wire_bytes,
             "bytes_by_axis": self.bytes_by_axis,

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sized
 from importlib import resources
 
 from autopar.explain.diagnosis import ADVICE
-from autopar.report import digest, pictures, screen
+from autopar.report import digest, pictures, screen, stages
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, Palette, figure, render, table, tag
 from autopar.report.names import count_of, grouped, listed
@@ -61,6 +61,7 @@ class _Report:
                 if line
             ],
             self._fallbacks(),
+            _section("Pipeline", schedule) if (schedule := stages.picture(view)) else "",
             tag("div.sides", model, tag("div", memory, self._devices())),
             self._collectives(),
             self._losses(),

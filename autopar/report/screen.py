@@ -8,7 +8,7 @@ from autopar.explain.diagnosis import ADVICE
 from autopar.explain.findings import Collective, Loss
 from autopar.explain.storage import undivided
 from autopar.program.source import short
-from autopar.report import digest
+from autopar.report import digest, stages
 from autopar.report.digest import PlanView
 from autopar.report.names import count_of, grouped, listed
 from autopar.report.text import columns, wrapped
@@ -26,6 +26,7 @@ def screen(view: PlanView) -> str:
     for fewer in range(_COLLECTIVES):
         sections = (
             _figures(view),
+            stages.lines(view),
             arguments(view, _ARGUMENTS - fewer),
             collectives(view, _COLLECTIVES - fewer),
             _losses(view, max(_LOSSES - fewer // 2, 1)),

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from autopar.cost.forecast import communication
+from autopar.cost.forecast import Totals, communication
+from autopar.cost.machine import Machine
 from autopar.cost.stages import StageTimes
 from autopar.effort import EFFORT
 from autopar.errors import AutoparError
@@ -20,6 +21,7 @@ from autopar.passes.variants import rewritten
 from autopar.program.ir import Op
 from autopar.progress import Progress
 from autopar.schedule.holds import with_holds
+from autopar.schedule.ir import Schedule
 from autopar.search.economies import Budget, within
 from autopar.search.solution import Solution
 from autopar.search.variants import Found
@@ -157,17 +159,16 @@ def _stagings(layers: Layers, wanted: Pipeline) -> Iterator[Staging]:
         yield fine
 
 
-def may_pay(rival: Solution) -> bool:
-    gain = max(_exposed_seconds(rival).values(), default=0.0)
-    return gain > EFFORT.least_pipeline_gain * rival.totals.seconds
+def may_pay(schedule: Schedule, machine: Machine, totals: Totals) -> bool:
+    gain = max(_exposed_seconds(schedule, machine, totals).values(), default=0.0)
+    return gain > EFFORT.least_pipeline_gain * totals.seconds
 
 
-def _exposed_seconds(solution: Solution) -> dict[str, float]:
+def _exposed_seconds(schedule: Schedule, machine: Machine, totals: Totals) -> dict[str, float]:
     """For each axis, the most that the step would gain if nothing were sent over it."""
-    schedule, totals = solution.schedule, solution.totals
     sending: dict[str, float] = defaultdict(float)
     for instruction, times in schedule.walk():
-        for sent in communication(instruction, schedule, solution.objective.machine):
+        for sent in communication(instruction, schedule, machine):
             for axis in schedule.mesh.wholes(sent.transfer.axes):
                 sending[axis] += sent.seconds * times
     return {axis: min(s, totals.seconds - totals.compute_seconds) for axis, s in sending.items()}
@@ -184,7 +185,7 @@ def if_quicker(
     # Whatever recomputation the rival needs, a pipeline needs too.
     repeated = max(rival.totals.compute_seconds / layers.plain.totals.compute_seconds, 1)
     hopes: dict[Staging, float] = {}
-    for axis, gain in _exposed_seconds(rival).items():
+    for axis, gain in _exposed_seconds(rival.schedule, rival.objective.machine, rival.totals).items():
         with contextlib.suppress(NoPipeline):
             for staging in _stagings(layers, Pipeline(axis)) if layers.suits(axis) else ():
                 times = staging.times

@@ -15,6 +15,7 @@ from autopar import solver
 from autopar.effort import EFFORT
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
+from autopar.passes.pipelining.stacks import sent_once
 from autopar.search.candidates import Candidates, Options
 from autopar.search.folding import fold
 from autopar.search.hiding import exposed_shares
@@ -25,6 +26,9 @@ from autopar.spmd.placement import Choice, Placement
 
 # How many of an array (numbered through operands, then results) of a node hold scarce memory.
 Scarce = Mapping[tuple[Node, int], float]
+# A pipeline sends weights and gradients once a step, unless memory leaves it no other way. So doing
+# that in every tick counts so many times over.
+_EVERY_TICK = 100.0
 
 
 class Member(NamedTuple):
@@ -139,6 +143,8 @@ class Search:
         links: Counter[Link] = Counter()
         objective = self.candidates.objective
         exposed = exposed_shares(self.graph, objective.machine) if objective.hides else {}
+        if not self.graph.saves_memory:
+            exposed |= dict.fromkeys(sent_once(self.graph), _EVERY_TICK)
         for value, (maker, position) in self.graph.made_by.items():
             source = Terminal(self._member[maker.index], len(maker.op.operands) + position)
             sharing: set[Terminal] = set()

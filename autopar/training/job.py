@@ -55,13 +55,15 @@ class Job:
     eval_fraction: float | None = None
     eval_every: int | None = None
     tensorboard: bool | PathLike = False
+    microbatches: int | None = None
 
     def __post_init__(self) -> None:
         def require(name: str, holds: bool, wanted: str) -> None:
             if not holds:
                 raise AutoparError(f"{flag(name)} must be {wanted}, not {getattr(self, name)!r}.")
 
-        for name in ("steps", "batch", "merge", "checkpoint_every", "keep", "lora", "eval_every"):
+        counts = ("steps", "batch", "merge", "microbatches", "checkpoint_every", "keep")
+        for name in (*counts, "lora", "eval_every"):
             require(name, getattr(self, name) is None or getattr(self, name) >= 1, "1 or more")
         for name, limit in (("epochs", math.inf), ("lora_alpha", math.inf), ("eval_fraction", 1)):
             holds = getattr(self, name) is None or 0 < getattr(self, name) < limit

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar import models
+from autopar.api.meshes import STAGE_AXIS
 from autopar.layouts.mesh import AnyMesh
 from autopar.training.hosts import together
 from autopar.training.job import Job
@@ -22,7 +23,15 @@ def batch_spec(mesh: AnyMesh) -> P:
 def row_multiple(job: Job, mesh: AnyMesh) -> int:
     """What must divide the rows of a step."""
     multiple: int = mesh.shape.get("data", 1) * job.merge
-    return multiple
+    if (stages := mesh.shape.get(STAGE_AXIS, 1)) == 1:
+        if job.microbatches:
+            raise ap.AutoparError(
+                "--microbatches is for a pipeline. Give --mesh an axis such as stage=2, or use "
+                "--grad-accum."
+            )
+        return multiple
+    # More rows would shrink the bubble, but a row is as long as the longest record at least.
+    return multiple * (job.microbatches or stages * (2 if job.batch >= 2 * stages * multiple else 1))
 
 
 def padded_rows(job: Job, mesh: AnyMesh) -> int:
@@ -30,10 +39,11 @@ def padded_rows(job: Job, mesh: AnyMesh) -> int:
     return math.ceil(job.batch / row_multiple(job, mesh)) * row_multiple(job, mesh)
 
 
-def step_options(mesh: AnyMesh, state_specs: Any = None) -> dict[str, Any]:
-    """The pins and donation with which `Recipe.step` is parallelized, to be run or forecast."""
-    in_specs = (state_specs, batch_spec(mesh))
-    return {"in_specs": in_specs, "out_specs": (None, P()), "donate_argnums": 0}
+def step_options(job: Job, mesh: AnyMesh, state_specs: Any = None) -> dict[str, Any]:
+    """The options with which `Recipe.step` is parallelized, to be run or forecast."""
+    pipeline = ap.Pipeline(STAGE_AXIS, job.microbatches) if STAGE_AXIS in mesh.shape else None
+    pins = {"in_specs": (state_specs, batch_spec(mesh)), "out_specs": (None, P())}
+    return {**pins, "donate_argnums": 0, "pipeline": pipeline}
 
 
 class ParallelStep:
@@ -43,12 +53,13 @@ class ParallelStep:
         self.recipe, self._mesh, self._rows, self._largest = recipe, mesh, rows, largest
         self.state_shapes = recipe.state_shapes()
         self._compiled: set[models.Sizes] = set()
-        self._leader = self._parallelize(recipe.step, step_options(mesh))
+        self._leader = self._parallelize(recipe.step, step_options(recipe.job, mesh))
         self.plan = self.plan_for(largest)
         self.state_shardings = self.plan.in_shardings[0]
-        self._follower = self._parallelize(recipe.step, step_options(mesh, self.state_shardings))
-        pins = {"in_specs": (self.state_shardings, batch_spec(mesh)), "out_specs": P()}
-        self.evaluate = self._parallelize(recipe.evaluate, pins)
+        options = step_options(recipe.job, mesh, self.state_shardings)
+        self._follower = self._parallelize(recipe.step, options)
+        options |= {"out_specs": P(), "donate_argnums": ()}
+        self.evaluate = self._parallelize(recipe.evaluate, options)
 
     def plan_for(self, sizes: models.Sizes) -> ap.Plan:
         batch = models.abstract_batch(self.recipe.config, self._rows, *sizes)

@@ -12,6 +12,7 @@ from autopar import models
 from autopar.errors import AutoparWarning
 from autopar.explain.fit import DoesNotFit
 from autopar.layouts.mesh import AnyMesh
+from autopar.report.stages import described
 from autopar.sizes import format_bytes
 from autopar.training.advice import in_flags
 from autopar.training.buckets import Buckets, row_counts
@@ -97,9 +98,11 @@ class Preparation:
             f"compute; learning rate {self._recipe.peak_rate:.2g}; "
             f"{format_bytes(self.peak_bytes)} forecast on each device."
         )
+        if schedule := described(self.step.plan._view):
+            say(f"The decoder runs as a pipeline, in a {schedule}.")
         if rows > job.batch and jax.process_index() == 0:
             warnings.warn(
-                f"--batch {job.batch} does not divide among the data axis and --grad-accum, so it "
+                f"--batch {job.batch} does not divide among the data axis and micro-batches, so it "
                 f"is padded with empty rows. --batch {rows} would take no longer.",
                 AutoparWarning,
                 stacklevel=2,

@@ -36,7 +36,7 @@ def small_qwen(mesh, **options):
     )
     recipe = Recipe.without_files(config, batch=8, dtype="bfloat16")
     args = recipe.state_shapes(), qwen.abstract_batch(config, 8, 1024, 1024)
-    return ap.parallelize(recipe.step, mesh, **step_options(mesh), **options), args
+    return ap.parallelize(recipe.step, mesh, **step_options(recipe.job, mesh), **options), args
 
 
 @pytest.mark.parametrize("hardware", ["v5e", "v6e", "h100"])

@@ -63,13 +63,18 @@ def test_kills_at_many_moments_change_no_loss(start, tmp_path):
             pod.each[host].kill()
         pod.finish(None, None)
 
+    def has_run(step):
+        """Steps go on during a save, so the last run may have logged this one already."""
+        before = metrics(job)
+        return lambda: len(rows := metrics(job)) >= step and rows[-1] not in before
+
     kill([0], lambda: is_saving(job, 2))
-    kill([1], lambda: len(metrics(job)) >= 3)
+    kill([1], has_run(3))
     kill([0, 1], lambda: is_saving(job, 6), delay=0.1)
     kill([0], lambda: 8 in saved_steps(job))  # while older checkpoints are being removed
 
     pod = start(*command(replace(job, checkpoint_every=100), *POD))
-    pod.wait_until(lambda: len(metrics(job)) >= 9)
+    pod.wait_until(has_run(9))
     pod.each[1].terminate()
     pod.finish(143, 143)
     assert saved_steps(job)[-1] == len(metrics(job))
@@ -79,6 +84,17 @@ def test_kills_at_many_moments_change_no_loss(start, tmp_path):
     assert losses(job) == losses(unbroken)
     weights = [(run.out / "model.safetensors").read_bytes() for run in (job, unbroken)]
     assert weights[0] == weights[1]
+
+
+@pytest.mark.slow
+def test_two_hosts_as_two_stages_hand_over_to_one_without_a_pipeline(start, tmp_path):
+    job = make_job(tmp_path, batch=4, steps=3, eval_fraction=0.25)
+    pod = start(*command(job, "--fake-devices", 2, "--mesh", "stage=2,data=2")).finish()
+    assert "plain schedule over stage: 2 stages" in pod.output(0)
+    training.finetune(job := replace(job, steps=5), make_mesh(data=1))
+    training.finetune(alone := replace(job, out=tmp_path / "alone"), make_mesh(data=1))
+    np.testing.assert_allclose(losses(job), losses(alone), **CLOSE)
+    assert len(losses(job)) == 5
 
 
 @pytest.mark.slow

@@ -169,8 +169,9 @@ class Pipelined:
             if at < self.consts:
                 return given[at]
             if at >= first_stack(self.scan):
-                row = here.cut_row if piece.operands[at] else here.row
-                return take_row(out, given[at], row, inside)
+                is_weight = not piece.operands[at]
+                row = here.row if is_weight else here.cut_row
+                return take_row(out, given[at], row, inside, is_weight)
             moves = at - self.consts in self.moving
             return old[at - self.consts] if moves else self._zeros(out, x.shape, x.dtype)
 

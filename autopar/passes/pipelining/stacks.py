@@ -17,6 +17,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.passes.pipelining.timetable import Timetable
 from autopar.program.ir import Op, Origin, Value
 from autopar.spmd.examples import example
+from autopar.spmd.graph import Graph
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import CarriesRule, Rule, RuleTable, builtin
 from autopar.spmd.signature import Label, Signature, signature
@@ -93,8 +94,11 @@ _ADD = _StackOp("add_row", "4 8, 8, (), () -> 4 8", (0, 1), local=_add, writes_r
 _DEAL = _StackOp("deal_layers", "4 8 -> 4 8", (), local=_deal, exchange=_dealt)
 
 
-def take_row(out: Rewriter, stack: Value, index: Value, origin: Origin) -> Value:
-    return _TAKE(out, [stack, index], Value(stack.shape[1:], stack.dtype), origin)
+def take_row(
+    out: Rewriter, stack: Value, index: Value, origin: Origin, is_weight: bool = False
+) -> Value:
+    row = Value(stack.shape[1:], stack.dtype)
+    return _TAKE(out, [stack, index], row, origin, is_weight=is_weight)
 
 
 def put_row(out: Rewriter, stack: Value, row: Value, index: Value, origin: Origin) -> Value:
@@ -113,3 +117,22 @@ def deal(out: Rewriter, stack: Value, table: Timetable, origin: Origin, back: bo
     if table.repeats == 1:
         return stack
     return _DEAL(out, [stack], stack.like(), origin, timetable=table, back=back)
+
+
+def sent_once(graph: Graph) -> set[Value]:
+    """The weights and gradients in a pipeline's loops, of which any reshard could be done outside
+    them, once for the whole stack."""
+    found: set[Value] = set()
+    for node in graph.nodes:
+        arrays = [x for x in node.op.operands if x.ndim]
+        is_copy = node.traits.fuses and len(arrays) == 1 and arrays[0] in found
+        if node.op.params.get("is_weight") or (is_copy and not node.op.result_pin):
+            found.update(node.op.results)
+    pending = [n.op.operands[1] for n in graph.nodes if n.op.params.get("definition") is _ADD]
+    while pending:
+        found.add(term := pending.pop())
+        maker = graph.made_by[term].node
+        if maker.role == "op" and not (maker.signature.flops or maker.op.result_pin):
+            passed = {maker.op.operands[at] for group in maker.signature.linear for at in group}
+            pending += (x for x in passed if x.size == term.size and len(graph.used_by[x]) == 1)
+    return found

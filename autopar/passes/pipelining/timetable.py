@@ -21,6 +21,10 @@ class Timetable(NamedTuple):
     layers: int
 
     @property
+    def schedule(self) -> str:
+        return "circular" if self.repeats > 1 else "plain"
+
+    @property
     def group(self) -> int:
         """The layers that a stage runs in one tick. The last groups may be padded."""
         return -(-self.layers // (self.stages * self.repeats))
