@@ -33,6 +33,7 @@ class Effort(NamedTuple):
     least_gain: float = 0.02  # of the step, for which more micro-batches are worth a search
 
     pipelines: int = 2  # that are searched, of those that an estimate says may pay
+    estimate_error: float = 0.1  # by which a second may seem slower than the first, and be tried
     least_pipeline_gain: float = 0.03  # of the step, for which the planner takes one by itself
 
     largest_elimination: int = 1_000_000  # elements of the table that removing a variable builds

@@ -153,7 +153,7 @@ def _may_gain(plan: Plan) -> bool:
     if timetable_of(graph.program):
         return True
     try:
-        return may_pay(plan._schedule, plan._machine, plan._totals) and bool(scanned(graph))
+        return may_pay(plan._totals) and bool(scanned(graph))
     except NoPipeline:
         return False
 

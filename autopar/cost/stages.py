@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 
 from autopar.cost.machine import Machine
 from autopar.cost.prices import compute_seconds, kernel_seconds
-from autopar.exchange.transfer import Transfer
+from autopar.exchange.transfer import Kind, transfer
+from autopar.layouts.mesh import Axes
 from autopar.passes.chunking import Loop
 from autopar.passes.chunking.shares import Cut
 from autopar.passes.pipelining.timetable import Timetable
@@ -34,13 +35,13 @@ class StageTimes:
         }
 
     @functools.cached_property
-    def batch_ways(self) -> int:
-        """How many ways the plan's other axes split the batch, at its heaviest op."""
+    def batch_axes(self) -> Axes:
+        """The other axes that split the batch in the plan as it is, at its heaviest op."""
         node = max((n for nodes in self._nodes.values() for n in nodes), key=_flops)
         layouts = self._schedule.placements[node.index].operands
         pairs = zip(map(self._made.get, node.op.operands), layouts, strict=True)
         axes = next((x.dims[cut.dim] for cut, x in pairs if isinstance(cut, Cut)), ())
-        return self._schedule.mesh.ways(tuple(axis for axis in axes if axis != self._axis))
+        return tuple(axis for axis in axes if axis != self._axis)
 
     @functools.cached_property
     def unstaged_seconds(self) -> float:
@@ -48,18 +49,27 @@ class StageTimes:
         return sum(self._as_planned(n) * n.trips for nodes in self._nodes.values() for n in nodes)
 
     def seconds(self, table: Timetable, rounds: int = 1) -> float:
-        """Of the layers, if the batch first comes in so many `rounds` of gradient accumulation."""
-        pieces, total = table.microbatches * rounds, 0.0
+        """Of the layers, if the batch first comes in so many `rounds` of gradient accumulation.
+
+        It counts the least that the other axes must send: one sum of the gradients over those that
+        split the batch, and one of each layer's result over the rest.
+        """
+        mesh, pieces, total = self._schedule.mesh, table.microbatches * rounds, 0.0
+        ways = self._weight_ways(pieces)
+        batch = self.batch_axes if ways * mesh.ways(self.batch_axes) == self._stage else ()
+        rest = tuple(axis for axis in mesh.axes if axis not in (*batch, self._axis))
         for scan, loop in self._loops.items():
             (body,), at = scan.regions, first_stack(scan)
-            carries = (x for x in body.inputs[scan.params["consts"] : at] if self._is_cut(x))
-            passing = sum(self._sent(x.nbytes / pieces / self._stage) for x in carries)
-            seconds = table.ticks * (table.group * self._layer(scan, pieces) + passing)
+            carries = body.inputs[scan.params["consts"] : at]
+            carried = sum(x.nbytes for x in carries if self._is_cut(x)) / pieces / self._stage
+            layer = self._layer(scan, pieces) + self._sent("all-reduce", rest, carried * ways)
+            seconds = table.ticks * (table.group * layer + self._passed_on(carried))
+            gradients = sum(y.nbytes for y in self._gradients(scan, loop)) * table.rows / ways
             if table.repeats > 1:
-                rows = (*body.inputs[at:], *self._gradients(scan, loop))
-                dealt = sum(x.nbytes for x in rows if not self._is_cut(x)) * table.rows
-                seconds += self._sent(dealt / self._weight_ways(pieces))
+                weights = sum(x.nbytes for x in body.inputs[at:] if not self._is_cut(x))
+                seconds += self._passed_on(weights * table.rows / ways + gradients)
             total += seconds * rounds * self._schedule.graph.trips_of[scan.results[0]]
+            total += self._sent("all-reduce", batch, gradients)
         return total
 
     def _layer_seconds(self, scan: Op, pieces: int) -> float:
@@ -89,7 +99,7 @@ class StageTimes:
 
     def _weight_ways(self, pieces: int) -> int:
         rows = math.gcd(*(loop.size for loop in self._loops.values())) // pieces
-        return self._stage // math.gcd(self.batch_ways, max(rows, 1))
+        return self._stage // math.gcd(self._schedule.mesh.ways(self.batch_axes), max(rows, 1))
 
     def _gradients(self, scan: Op, loop: Loop) -> Iterator[Value]:
         (body,) = scan.regions
@@ -101,9 +111,15 @@ class StageTimes:
     def _as_planned(self, node: Node) -> float:
         return compute_seconds(node, self._schedule.placements[node.index], self._machine)
 
-    def _sent(self, size: float) -> float:
-        per_byte, latency = self._machine.rates(Transfer("collective-permute", (self._axis,), size))
-        return size * per_byte + latency
+    def _passed_on(self, size: float) -> float:
+        return self._sent("collective-permute", (self._axis,), size)
+
+    def _sent(self, kind: Kind, axes: Axes, size: float) -> float:
+        if not (axes and size):
+            return 0.0
+        sent = transfer(kind, axes, size, self._schedule.mesh)
+        per_byte, latency = self._machine.rates(sent)
+        return sent.bytes * per_byte + latency
 
 
 def _flops(node: Node) -> float:

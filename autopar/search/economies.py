@@ -10,6 +10,8 @@ from autopar.cost.machine import Machine
 from autopar.cost.objectives import Time
 from autopar.effort import EFFORT
 from autopar.passes.pipelining.finding import NoPipeline
+from autopar.passes.pipelining.timetable import timetable_of
+from autopar.program.ir import Value
 from autopar.progress import Progress
 from autopar.schedule.holds import with_holds
 from autopar.search.fitting import fit
@@ -52,8 +54,13 @@ def within(
 
 def _least_possible(solution: Solution) -> float:
     """The same peak, if every value were split over all devices."""
-    values = {held.buffer.value for held in solution.usage.at_peak}
-    return sum(x.nbytes for x in values if not x.on_host) / solution.schedule.mesh.devices
+    graph = solution.schedule.graph
+
+    def least(value: Value) -> float:
+        manual = graph.mesh.ordered(graph.made_by[value].node.op.origin.manual)
+        return value.nbytes * graph.mesh.ways(manual) / graph.mesh.devices
+
+    return sum(least(x) for x in {held.buffer.value for held in solution.usage.at_peak} if not x.on_host)
 
 
 def _rewritten(
@@ -80,7 +87,9 @@ def _rewritten(
     batches, count = MicroBatches(graph), 1
     for _ in range(EFFORT.micro_batch_counts):
         solution = leader.solution
-        if solution.held <= limit and leader.repeated < EFFORT.least_gain * solution.totals.seconds:
+        repeats_little = leader.repeated < EFFORT.least_gain * solution.totals.seconds
+        # A pipeline would fill and drain once for each of them.
+        if solution.held <= limit and (repeats_little or timetable_of(solution.schedule.graph.program)):
             return
         wanted = (solution.held - solution.usage.arguments) / max(
             limit - solution.usage.arguments, room / 2

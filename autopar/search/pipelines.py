@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from autopar.cost.forecast import Totals, communication
-from autopar.cost.machine import Machine
+from autopar.cost.forecast import Totals
 from autopar.cost.stages import StageTimes
 from autopar.effort import EFFORT
 from autopar.errors import AutoparError
@@ -21,7 +19,6 @@ from autopar.passes.variants import rewritten
 from autopar.program.ir import Op
 from autopar.progress import Progress
 from autopar.schedule.holds import with_holds
-from autopar.schedule.ir import Schedule
 from autopar.search.economies import Budget, within
 from autopar.search.solution import Solution
 from autopar.search.variants import Found
@@ -110,7 +107,8 @@ class Staging:
         self.layers, self.wanted, plain = layers, wanted, layers.plain
         self.times = StageTimes(plain.schedule, plain.objective.machine, layers.loops, wanted.axis)
         most = layers.most_microbatches(wanted.axis)
-        coarse = math.gcd(most, layers.batch // math.gcd(layers.batch, self.times.batch_ways))
+        rows = math.gcd(layers.batch, layers.graph.mesh.ways(self.times.batch_axes))
+        coarse = math.gcd(most, layers.batch // rows)
         self._most = most if finest or coarse == 1 else coarse
 
     def timetable(self, rounds: int = 1) -> Timetable:
@@ -159,19 +157,9 @@ def _stagings(layers: Layers, wanted: Pipeline) -> Iterator[Staging]:
         yield fine
 
 
-def may_pay(schedule: Schedule, machine: Machine, totals: Totals) -> bool:
-    gain = max(_exposed_seconds(schedule, machine, totals).values(), default=0.0)
-    return gain > EFFORT.least_pipeline_gain * totals.seconds
-
-
-def _exposed_seconds(schedule: Schedule, machine: Machine, totals: Totals) -> dict[str, float]:
-    """For each axis, the most that the step would gain if nothing were sent over it."""
-    sending: dict[str, float] = defaultdict(float)
-    for instruction, times in schedule.walk():
-        for sent in communication(instruction, schedule, machine):
-            for axis in schedule.mesh.wholes(sent.transfer.axes):
-                sending[axis] += sent.seconds * times
-    return {axis: min(s, totals.seconds - totals.compute_seconds) for axis, s in sending.items()}
+def may_pay(totals: Totals) -> bool:
+    """A pipeline saves only the time that a step spends waiting for the links."""
+    return totals.seconds - totals.compute_seconds > EFFORT.least_pipeline_gain * totals.seconds
 
 
 def if_quicker(
@@ -185,13 +173,14 @@ def if_quicker(
     # Whatever recomputation the rival needs, a pipeline needs too.
     repeated = max(rival.totals.compute_seconds / layers.plain.totals.compute_seconds, 1)
     hopes: dict[Staging, float] = {}
-    for axis, gain in _exposed_seconds(rival.schedule, rival.objective.machine, rival.totals).items():
+    for axis in filter(layers.suits, layers.graph.mesh.axes):
         with contextlib.suppress(NoPipeline):
-            for staging in _stagings(layers, Pipeline(axis)) if layers.suits(axis) else ():
+            for staging in _stagings(layers, Pipeline(axis)):
                 times = staging.times
                 lost = (times.seconds(staging.timetable()) - times.unstaged_seconds) * repeated
-                hopes[staging] = rival.totals.seconds - gain + lost
-    hopeful = sorted((each for each in hopes if hopes[each] < goal), key=hopes.__getitem__)
+                hopes[staging] = rival.totals.compute_seconds + lost
+    bar = min(goal, (1 + EFFORT.estimate_error) * min(hopes.values(), default=0.0))
+    hopeful = sorted((each for each in hopes if hopes[each] < bar), key=hopes.__getitem__)
     tried = []
     for staging in hopeful[: EFFORT.pipelines]:
         progress(f"trying a pipeline over {staging.wanted.axis}")

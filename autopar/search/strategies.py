@@ -56,7 +56,7 @@ def choose(
     if not is_auto:
         return chosen
     chosen = _or_propagated(graph, chosen, machine, budget, progress)
-    if pipeline is None and may_pay(chosen.schedule, chosen.objective.machine, chosen.totals):
+    if pipeline is None and may_pay(chosen.totals):
         varied = found.solution.schedule.graph
         start = varied if all(name in _BEFORE_PIPELINE for name, _ in varied.rewrites) else graph
         with contextlib.suppress(NoPipeline):
