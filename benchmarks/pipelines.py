@@ -15,7 +15,7 @@ from autopar.sizes import GIB
 from benchmarks.measure import median_ratio, race, table
 from benchmarks.scanned import Scanned, train_step
 
-LLAMA_70B = Scanned(80, 8192, 28672, 64, 8, 128256, batch=256, seq=4096)
+LLAMA_70B = Scanned(80, 8192, 28672, 64, 8, 128256, batch=128, seq=4096)
 # 100 Gbit/s for each host of eight.
 ETHERNET = dataclasses.replace(ap.Hardware.preset("a100"), network_bandwidth=100e9 / 8 / 8)
 PODS = {

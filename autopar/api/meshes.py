@@ -118,7 +118,7 @@ def rank_meshes(
     if len(mistakes) == len(found):
         raise mistakes[0]
     ranking = sorted(found.values(), key=_seconds)
-    return sorted([*ranking, *_with_stages(job_on, ranking)], key=_seconds)
+    return sorted([*_with_stages(job_on, ranking), *ranking], key=_seconds)
 
 
 def _seconds(suggestion: Suggestion) -> float:
@@ -132,11 +132,16 @@ def _with_stages(
     plan = ranking[0].plan
     if plan is None or STAGE_AXIS in ranking[0].shape or not _may_gain(plan):
         return
-    shapes = []
-    for shape in (suggestion.shape for suggestion in ranking if suggestion.plan):
-        first, size = next(iter(shape.items()))
-        cuts = sorted(_factorings(size, 2), key=max)  # the most even first
-        shapes += [{STAGE_AXIS: n, **shape, first: rest} for n, rest in cuts if n > 1]
+    shapes = [
+        {STAGE_AXIS: stages, **each.shape, first: rest}
+        for each in ranking
+        for first, size in list(each.shape.items())[:1]
+        for stages, rest in _factorings(size, 2)
+        if stages > 1
+    ]
+    # With a stage for each host or slice, nothing but the micro-batches crosses the network.
+    islands = plan.mesh.size / plan.hardware.island_size
+    shapes.sort(key=lambda shape: abs(math.log(shape[STAGE_AXIS] / islands)))
     for shape in shapes[: max(len(ranking) // 2, 1)]:
         logging.getLogger("autopar").info("Mesh with stages: %s", MeshShape(shape))
         with contextlib.suppress(AutoparError):

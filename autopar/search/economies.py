@@ -60,7 +60,9 @@ def _least_possible(solution: Solution) -> float:
         manual = graph.mesh.ordered(graph.made_by[value].node.op.origin.manual)
         return value.nbytes * graph.mesh.ways(manual) / graph.mesh.devices
 
-    return sum(least(x) for x in {held.buffer.value for held in solution.usage.at_peak} if not x.on_host)
+    return sum(
+        least(x) for x in {held.buffer.value for held in solution.usage.at_peak} if not x.on_host
+    )
 
 
 def _rewritten(
@@ -89,7 +91,9 @@ def _rewritten(
         solution = leader.solution
         repeats_little = leader.repeated < EFFORT.least_gain * solution.totals.seconds
         # A pipeline would fill and drain once for each of them.
-        if solution.held <= limit and (repeats_little or timetable_of(solution.schedule.graph.program)):
+        if solution.held <= limit and (
+            repeats_little or timetable_of(solution.schedule.graph.program)
+        ):
             return
         wanted = (solution.held - solution.usage.arguments) / max(
             limit - solution.usage.arguments, room / 2

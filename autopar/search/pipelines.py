@@ -12,7 +12,13 @@ from autopar.cost.stages import StageTimes
 from autopar.effort import EFFORT
 from autopar.errors import AutoparError
 from autopar.passes.chunking.shares import Cut
-from autopar.passes.pipelining.finding import NoPipeline, batch_loops, layer_scans, refusal, work_of_ops
+from autopar.passes.pipelining.finding import (
+    NoPipeline,
+    batch_loops,
+    layer_scans,
+    refusal,
+    work_of_ops,
+)
 from autopar.passes.pipelining.rewrite import check
 from autopar.passes.pipelining.timetable import Timetable, timetable_of
 from autopar.passes.variants import rewritten
@@ -88,7 +94,9 @@ class Layers:
             for op in scan.regions[0].walk():
                 if (pin := op.result_pin) and isinstance(cut := loop.made.get(op.results[0]), Cut):
                     axes = tuple(a for a in pin.layout.dims[cut.dim] if a != axis)
-                    most = math.gcd(most, op.results[0].shape[cut.dim] // self.graph.mesh.ways(axes))
+                    most = math.gcd(
+                        most, op.results[0].shape[cut.dim] // self.graph.mesh.ways(axes)
+                    )
         return most
 
     def suits(self, axis: str) -> bool:

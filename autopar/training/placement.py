@@ -31,7 +31,9 @@ def row_multiple(job: Job, mesh: AnyMesh) -> int:
             )
         return multiple
     # More rows would shrink the bubble, but a row is as long as the longest record at least.
-    return multiple * (job.microbatches or stages * (2 if job.batch >= 2 * stages * multiple else 1))
+    return multiple * (
+        job.microbatches or stages * (2 if job.batch >= 2 * stages * multiple else 1)
+    )
 
 
 def padded_rows(job: Job, mesh: AnyMesh) -> int:

@@ -12,7 +12,7 @@ from autopar.passes.lengths import summed_carries
 from autopar.passes.recomputation.layers import first_stack
 from autopar.program.ir import Op, Program, Value
 from autopar.program.source import short
-from autopar.spmd.graph import Graph, Node
+from autopar.spmd.graph import Graph
 from autopar.spmd.rule import RuleTable
 
 
@@ -24,7 +24,8 @@ def work_of_ops(graph: Graph) -> dict[Op, float]:
     """The FLOPs of each op in a step, with those of its regions."""
     own = {node.op: node.signature.flops * node.trips for node in graph.nodes}
     return {
-        op: sum(own.get(x, 0.0) for x in Program([], [op], []).walk()) for op in graph.program.walk()
+        op: sum(own.get(x, 0.0) for x in Program([], [op], []).walk())
+        for op in graph.program.walk()
     }
 
 
@@ -127,24 +128,19 @@ def _check_ops(scan: Op, index: Index) -> None:
 
 
 def _obstacle(scan: Op, spread: Spread) -> str | None:
-    (body,), graph = scan.regions, spread.index.graph
+    graph = spread.index.graph
     for node in sorted(spread.steps, key=lambda node: node.index):
         for value in node.op.results:
             for end in graph.used_by[value] if value not in scan.results else ():
                 if not spread.joins(value, end):
-                    return _clash(end.node, isinstance(spread.made(value), Cut))
-    carries = body.inputs[scan.params["consts"] : first_stack(scan)]
-    for carry, is_sum in zip(carries, summed_carries(scan, spread.index.rules), strict=True):
-        if spread.made(carry) == "sum" and not is_sum:
-            return _clash(graph.used_by[carry][0].node if graph.used_by[carry] else None, False)
+                    return _clash(named(end.node.op), isinstance(spread.made(value), Cut))
     cut = sum(node.signature.flops * node.trips for node in spread.steps)
     if 2 * cut < spread.index.flops(scan):
         return "most of their work is not on the batch"
     return None
 
 
-def _clash(reader: Node | None, mixes_rows: bool) -> str:
-    name = named(reader.op) if reader else "their carry"
+def _clash(name: str, mixes_rows: bool) -> str:
     if mixes_rows:
         return f"{name} mixes the rows of the batch, so it cannot run on a micro-batch"
     return (

@@ -16,6 +16,7 @@ from autopar.passes.chunking import rows
 from autopar.passes.chunking.body import Piece
 from autopar.passes.chunking.regions import add_scan
 from autopar.passes.chunking.shares import Cut, Share
+from autopar.passes.lengths import summed_carries
 from autopar.passes.pipelining.edges import Edges
 from autopar.passes.pipelining.stacks import add_row, put_row, take_row
 from autopar.passes.recomputation.layers import first_stack
@@ -55,9 +56,11 @@ class Pipelined:
         at = scan.origin
         self.origin = Origin(at.source, at.scope, at.backward, recomputed=at.recomputed)
         self.inside = edges.inside(self.origin)
-        self.consts, carries = scan.params["consts"], range(scan.params["carry"])
+        self.consts, summed = scan.params["consts"], summed_carries(scan, edges.out.rules)
         # Positions among the scan's results.
-        self.moving = [at for at in carries if piece.results[at] != "sum"]
+        self.moving = [
+            at for at, adds in enumerate(summed) if not adds or piece.results[at] != "sum"
+        ]
         self.kept = [at for at in range(len(scan.results)) if at not in self.moving]
 
     def write(self) -> list[Value]:
@@ -82,7 +85,7 @@ class Pipelined:
         if isinstance(share, Cut):
             return out.call(lambda x: rows.stacked(x, share, count), [x], self.origin)[0]
         if at - self.consts in self.moving:
-            return out.call(lambda x: lax.broadcast(x, (count,)), [x], self.origin)[0]
+            return out.call(functools.partial(_for_each, share, count), [x], self.origin)[0]
         return x
 
     def _empty_stack(self, at: int) -> Value:
@@ -99,7 +102,7 @@ class Pipelined:
         edges, share, like = self.edges, self.piece.results[at], self.scan.results[at]
         if at >= self.scan.params["carry"]:
             return edges.all_layers(own, share, like, self.origin)
-        if share == "sum":
+        if at not in self.moving:
             terms = [self.scan.operands[self.consts + at], edges.of_all_stages(own, self.origin)]
             return edges.out.call(_total, terms, self.origin)[0]
         first = self.table.stages - 1 if self.scan.params["reverse"] else 0
@@ -221,5 +224,14 @@ def _total(start: Array, parts: Array) -> Array:
     return start + parts.sum((0, 1), dtype=parts.dtype).astype(start.dtype)
 
 
+def _for_each(share: Share, count: int, x: Array) -> Array:
+    """A whole value, as each micro-batch has it. Of a sum, the first has it all."""
+    if share == "sum":
+        return jnp.concatenate([x[None], jnp.zeros((count - 1, *x.shape), x.dtype)])
+    return lax.broadcast(x, (count,))
+
+
 def _joined(share: Share, queue: Array) -> Array:
-    return rows.joined(queue, share) if isinstance(share, Cut) else queue[0]
+    if isinstance(share, Cut):
+        return rows.joined(queue, share)
+    return queue.sum(0, dtype=queue.dtype) if share == "sum" else queue[0]

@@ -86,8 +86,8 @@ def _longest_run(ops: Sequence[Op], flops: Mapping[Op, float]) -> _Run | None:
     if not (found := _period([label[op] for op in heavy], [flops[op] for op in heavy])):
         return None
     start, period, count = found
-    seen = Counter(label.values())
-    common = [op for op in ops if seen[label[op]] >= max(count - 2, 2)]
+    seen, shared = Counter(label.values()), _shared(ops, label, set(heavy), period + (count > 2))
+    common = [op for op in ops if seen[label[op]] >= max(count - 2, 2) and op not in shared]
     middle = start + (count - 1) // 2 * period
     low = high = common.index(heavy[middle])
     period = common.index(heavy[middle + period]) - low
@@ -96,6 +96,22 @@ def _longest_run(ops: Sequence[Op], flops: Mapping[Op, float]) -> _Run | None:
     while high + period < len(common) and label[common[high]] == label[common[high + period]]:
         high += 1
     return _Run(common[low : high + period], period) if high - low >= period else None
+
+
+def _shared(ops: Sequence[Op], label: Mapping[Op, int], heavy: set[Op], apart: int) -> set[Op]:
+    """The ops whose results are read by like ops so many matmuls apart, and those that feed them."""
+    passed = dict(zip(ops, np.cumsum([op in heavy for op in ops]).tolist(), strict=True))
+    readers: dict[Op | None, list[Op]] = {}
+    found: set[Op] = set()
+    for op in reversed(ops):
+        last: dict[int, int] = {}
+        own = readers.get(op, [])
+        spans = (last.setdefault(label[x], passed[x]) - passed[x] for x in own)
+        if op not in heavy and own and (max(spans) >= apart or found.issuperset(own)):
+            found.add(op)
+        for x in op.operands:
+            readers.setdefault(x.producer, []).append(op)
+    return found
 
 
 def _period(labels: Sequence[int], weights: Sequence[float]) -> tuple[int, int, int] | None:

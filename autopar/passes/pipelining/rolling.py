@@ -115,7 +115,9 @@ class _Roller:
         params = {"length": len(layers), "reverse": origin.backward, "unroll": 1, "rolled": True}
         params |= {"consts": len(consts), "carry": len(carries)}
         region = Program(inputs, body, [inside[column] for column in ends])
-        scan = Op("scan", given, [y.like() for y in region.outputs], params, origin, scan_p, (region,))
+        scan = Op(
+            "scan", given, [y.like() for y in region.outputs], params, origin, scan_p, (region,)
+        )
         self._new.update(zip((column[-1] for column in ends), self.out.add(scan), strict=True))
         self._inside.update((c[order], (scan, inside[c])) for c in (*results, *carries))
         for column in results:

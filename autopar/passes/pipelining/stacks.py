@@ -90,7 +90,9 @@ def _dealt(site: Site) -> list[Transfer]:
 
 _TAKE = _StackOp("take_row", "4 8, () -> 8", (), local=_take, reads_row=True, fuses=True)
 _PUT = _StackOp("put_row", "4 8, 8, () -> 4 8", (), local=_put, writes_row=True)
-_ADD = _StackOp("add_row", "4 8, 8, (), () -> 4 8", (0, 1), local=_add, writes_row=True, addends=(0,))
+_ADD = _StackOp(
+    "add_row", "4 8, 8, (), () -> 4 8", (0, 1), local=_add, writes_row=True, addends=(0,)
+)
 _DEAL = _StackOp("deal_layers", "4 8 -> 4 8", (), local=_deal, exchange=_dealt)
 
 
