@@ -75,7 +75,8 @@ def run(args: argparse.Namespace) -> int:
 
     def on(mesh: AnyMesh) -> dict[str, Any]:
         # An accelerator is so quick that the best plan for so tiny a model is not to split it.
-        automatic = step_options(recipe.job, mesh) | {"hardware": "cpu", "rules": rules}
+        automatic = step_options(recipe.job, mesh)
+        automatic.update(hardware="cpu", rules=rules)
         by_hand = {**automatic, "in_specs": hand_specs(config, mesh), "strategy": "propagate"}
         return {
             _BY_HAND: parallelize(step, mesh, **by_hand),

@@ -17,7 +17,7 @@ from autopar.errors import AutoparError
 from autopar.layouts.mesh import Axes, MeshShape
 from autopar.layouts.specs import Pin
 from autopar.program import divergence
-from autopar.program.ir import Op, Program, Value
+from autopar.program.ir import Op, Origin, Program, Value
 from autopar.program.source import short
 from autopar.spmd.graph import Graph
 from autopar.spmd.rewriter import Rewriter

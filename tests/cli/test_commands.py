@@ -86,7 +86,7 @@ def test_plan_forecasts_the_step_that_finetune_runs(autopar):
     line = "plan qwen2-vl-tiny --mesh data=2 --hardware cpu --batch 3 --seq 64 --patches 16 --json"
     figures = json.loads(autopar(line).out)
     recipe = Recipe.without_files(qwen.preset("tiny"), batch=3, hardware="cpu")
-    plan = ParallelStep(recipe, AbstractMesh((2,), ("data",)), qwen.Sizes(64, 16)).plan
+    plan = ParallelStep(recipe, AbstractMesh((2,), ("data",)), 4, qwen.Sizes(64, 16)).plan
     for name in ("peak_bytes", "wire_bytes", "step_seconds"):
         assert figures[name] == getattr(plan, name)
 

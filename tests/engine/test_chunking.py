@@ -263,7 +263,7 @@ def test_carries_that_start_from_something_count_it_once():
 
         (x, total, key), _ = lax.scan(step, (x, start, key), length=2)
         _, x, more = lax.while_loop(
-            lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] @ w, c[2] - c[1].sum()), (0, x, start[0])
+            lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] @ w, c[2] - abs(c[1]).sum()), (0, x, start[0])
         )
         return total, more, jax.random.key_data(key), w.at[x.argmax(1)].add(x), x.min(0)
 

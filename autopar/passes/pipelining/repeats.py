@@ -1,4 +1,4 @@
-"""Finds layers that were unrolled: runs of ops that repeat, in the forward and the backward pass."""
+"""Finds layers that were unrolled: runs of ops that repeat, forwards and backwards."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class _Run(NamedTuple):
 def unrolled_layers(block: Program, flops: Mapping[Op, float]) -> tuple[Layers, Layers]:
     """Those with the most work, and the same layers in the backward pass if it has them.
 
-    A layer that differs from the others is left out, as is the first if its input needs no gradient.
+    A layer that differs is left out, as is the first if its input needs no gradient.
     """
     late = [at for at, op in enumerate(block.ops) if op.origin.backward or op.origin.recomputed]
     first, last = (late[0], late[-1]) if late else (len(block.ops), 0)
@@ -99,7 +99,7 @@ def _longest_run(ops: Sequence[Op], flops: Mapping[Op, float]) -> _Run | None:
 
 
 def _shared(ops: Sequence[Op], label: Mapping[Op, int], heavy: set[Op], apart: int) -> set[Op]:
-    """The ops whose results are read by like ops so many matmuls apart, and those that feed them."""
+    """The ops that like ops so many matmuls apart both read, and those that only feed them."""
     passed = dict(zip(ops, np.cumsum([op in heavy for op in ops]).tolist(), strict=True))
     readers: dict[Op | None, list[Op]] = {}
     found: set[Op] = set()
