@@ -43,6 +43,7 @@ from autopar.plan import saving
 from autopar.plan.fingerprint import fingerprint
 from autopar.plan.plan import Plan, Settings
 from autopar.plan.restoring import OutOfDate, restore, with_saved_boundary
+from autopar.program.helpers import name_callers
 from autopar.program.source import short
 from autopar.program.trace import Traced, trace
 from autopar.progress import Progress, planning_progress
@@ -99,6 +100,7 @@ class Request:
         }
         traced = self._trace(call, pins)
         program = traced.program
+        name_callers(program)
         for value, name, path in zip(program.inputs, call.names, call.paths, strict=False):
             value.name, value.path = name, path
         results = jax.tree.leaves_with_path(traced.results)
@@ -163,7 +165,9 @@ class Request:
         paths = call.result_paths(traced.results)
         paths += [f"updated/{traced.program.inputs[i].path}" for i in traced.written.values()]
         plan = Plan(
-            self.mesh, settings, schedule, usage, machine, args, kwargs, outs, as_traced, paths
+            *(self.mesh, settings, schedule, usage, machine, args, kwargs, outs, as_traced, paths),
+            _name=getattr(self.fn, "__name__", ""),
+            _asked=prepared.graph,
         )
         _warn_of_fallbacks(plan)
         _warn_of_waste(schedule.graph)

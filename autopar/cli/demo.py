@@ -1,4 +1,4 @@
-"""Train a tiny Qwen2-VL on a mesh, and see its sharding pass through expand into attention.
+"""See autopar work: a tiny Qwen2-VL learns to caption pictures on a mesh, in about a minute.
 
 examples:
   autopar demo
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import track
 
 from autopar.api.meshes import abstract_mesh
 from autopar.api.parallel import parallelize
@@ -47,6 +48,12 @@ _TITLES = {
     _BY_HAND: "The batch on 'data' and param_specs on 'model', carried along by propagation",
     _AUTOMATIC: "The automatic plan, at a CPU's costs, with only the batch pinned on 'data'",
 }
+_SHOWS = {
+    _BY_HAND: "This shows that splits which you choose survive the model, op by op, into attention.",
+    _AUTOMATIC: "This shows what autopar chooses when you leave the weights to it.",
+}
+_LEARNED, _MOST_STEPS = 0.05, 300  # the loss at which the captions are known, and when to give up
+_NEXT = "autopar plan qwen2-vl-7b --mesh data=8 --hardware h100 --batch 16 --html plan.html"
 _CHECKED_AXES = {_BY_HAND: _AXES, _AUTOMATIC: ("data",)}
 
 
@@ -65,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
             print(text, flush=True)
 
     mesh, config = _mesh(devices_at_hand(args.devices)), qwen.preset("tiny")
-    rules, batch = RULES.without(*args.without_rule), _batch(config, args.image)
+    examples = _examples(config, args.image)
+    rules, batch = RULES.without(*args.without_rule), qwen.collate(config, examples)
     recipe = Recipe.without_files(config, warmup=0, dtype="float32", remat=False)
     step, state = recipe.step, _random_state(recipe)
     say(
@@ -94,18 +102,28 @@ def run(args: argparse.Namespace) -> int:
             plan = parallel.plan(state, batch)
             verdicts = [check_axis(plan, axis) for axis in _CHECKED_AXES[name]]
             figures["checks"][name] = [verdict._asdict() for verdict in verdicts]
-            say("\n\n".join((f"\n== {_TITLES[name]}", *(verdict.text for verdict in verdicts))))
+            say(f"\n== {_TITLES[name]}\n{_SHOWS[name]}\n")
+            say("\n\n".join(verdict.text for verdict in verdicts))
             if not (passed := all(verdict.reaches for verdict in verdicts)):
                 break
-            say(f"\n{_collectives(plan)}")
+            say(f"\nThe strategy is {plan.strategy_name}.\n{_collectives(plan)}")
         if passed:
             one_device = jax.jit(step, donate_argnums=0)
-            losses = _train({_ONE_DEVICE: one_device, **steps}, state, batch, args.steps)
+            compiled = _compiled({_ONE_DEVICE: one_device, **steps}, state, batch)
+            losses, ends = _train(compiled, state, batch, args.steps)
             figures["losses"], difference = losses, _difference(losses)
             passed = difference <= _TOLERANCE
             verdict = "ok: the losses equal" if passed else "FAILED: the losses differ from"
-            say(f"\n== Training\n\n{_loss_table(losses)}\n")
+            say("\n== Training\nThis shows that both plans compute what one device does.\n")
+            say(f"{_loss_table(losses)}\n")
             say(f"{verdict} one device's. The largest relative difference is {difference:.1e}.")
+        if passed and not args.json:
+            more, params = _learn(compiled[_AUTOMATIC], ends[_AUTOMATIC], batch)
+            say("\n== A caption\nThis shows that the model learns: it is given only a picture.\n")
+            say(f"After {args.steps + more} steps on the automatic plan, it says of the first:")
+            say(
+                f"  {_caption(config, params, examples[0])!r}\n\nNext, plan a real model:\n  {_NEXT}"
+            )
     if args.json:
         print_json({**figures, "passed": passed})
     return 0 if passed else 1
@@ -116,14 +134,14 @@ def _mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices[:count]).reshape(_SHAPES[count]), _AXES)
 
 
-def _batch(config: qwen.Config, files: Sequence[str] | None) -> dict[str, Any]:
+def _examples(config: qwen.Config, files: Sequence[str] | None) -> list[qwen.Example]:
     """A picture and its caption in each row. A token of text is a byte."""
     if files and len(files) > _ROWS:
         raise AutoparError(
             f"The demo takes at most {_ROWS} pictures. `autopar finetune` takes more."
         )
     captioned: list[tuple[str, Any]] = [(f"Picture {i}.", f) for i, f in enumerate(files or (), 1)]
-    captioned = captioned or [(f"A {name}.", f) for name, f in qwen.sample_pictures().items()]
+    captioned = captioned or [(f"The {name}.", f) for name, f in qwen.sample_pictures().items()]
     vision = config.vision
     assert vision is not None
     side = vision.patch_size * vision.spatial_merge_size
@@ -136,7 +154,7 @@ def _batch(config: qwen.Config, files: Sequence[str] | None) -> dict[str, Any]:
         marks.append(config.vision_end_token_id)
         ids, labels = [*marks, *caption.encode()], [*[-100] * len(marks), *caption.encode()]
         examples.append(qwen.Example(np.array(ids), np.array(labels), (picture,)))
-    return qwen.collate(config, examples)
+    return examples
 
 
 def _random_state(recipe: Recipe) -> Tree:
@@ -162,27 +180,47 @@ def _collectives(plan: Plan) -> str:
     return "\n".join((head, *lines))
 
 
-def _train(steps: Mapping[str, Any], start: Any, batch: Any, count: int) -> dict[str, list[float]]:
-    losses: dict[str, list[float]] = {name: [] for name in steps}
+def _compiled(steps: Mapping[str, Any], *args: Any) -> dict[str, Any]:
     # For so few steps, optimising the CPU's code would take far longer than it saves.
     options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
-    with Progress(console=Console(stderr=True)) as progress, ThreadPoolExecutor() as pool:
-        compiling = progress.add_task("Compiling", total=len(steps))
-        training = progress.add_task("Training", total=len(steps) * count)
-        futures = {
-            name: pool.submit(step.lower(start, batch).compile, options)
-            for name, step in steps.items()
-        }
-        for future in futures.values():
-            future.result()
-            progress.advance(compiling)
-        for name, future in futures.items():
-            step, state = future.result(), start
-            for _ in range(count):
-                state, figures = step(state, batch)
-                losses[name].append(float(figures["loss"]))
-                progress.advance(training)
-    return losses
+    with ThreadPoolExecutor() as pool:
+        futures = {n: pool.submit(step.lower(*args).compile, options) for n, step in steps.items()}
+        names = track(futures, "Compiling", console=Console(stderr=True))
+        return {name: futures[name].result() for name in names}
+
+
+def _train(
+    steps: Mapping[str, Any], start: Tree, batch: Tree, count: int
+) -> tuple[dict[str, list[float]], dict[str, Tree]]:
+    """The losses under each step, and the state that it ends with."""
+    losses: dict[str, list[float]] = {name: [] for name in steps}
+    states = dict.fromkeys(steps, start)
+    for _ in track(range(count), "Training", console=Console(stderr=True)):
+        for name, step in steps.items():
+            states[name], figures = step(states[name], batch)
+            losses[name].append(float(figures["loss"]))
+    return losses, states
+
+
+def _learn(step: Any, state: Tree, batch: Tree) -> tuple[int, Tree]:
+    """How many more steps it took, and the weights."""
+    taken, loss = 0, math.inf
+    with Console(stderr=True).status("Learning the captions"):
+        while loss > _LEARNED and taken < _MOST_STEPS:
+            state, figures = step(state, batch)
+            taken, loss = taken + 1, float(figures["loss"])
+    return taken, jax.device_get(state["params"])
+
+
+def _caption(config: qwen.Config, params: Tree, example: qwen.Example) -> str:
+    """The likeliest byte each time, after the picture and the bytes so far."""
+    logits = jax.jit(qwen.forward, static_argnums=0)
+    is_caption = example.labels >= 0
+    ids = np.where(is_caption, 0, example.input_ids)
+    for at in np.flatnonzero(is_caption):
+        row = qwen.collate(config, [qwen.Example(ids, example.labels, example.images)])
+        ids[at] = logits(config, params, row)[0, at - 1, :128].argmax()
+    return bytes(ids[is_caption].tolist()).decode()
 
 
 def _difference(losses: Mapping[str, Sequence[float]]) -> float:

@@ -1,10 +1,10 @@
-"""Automatic parallelism for JAX: write for one device, see the plan, run it on a mesh.
+"""Plan how a model trains on GPUs or TPUs, with no devices, or fine-tune it on them.
 
 examples:
-  autopar demo
-  autopar plan qwen2-vl-72b --mesh data=32,model=8 --hardware h100 --batch 256 --seq 4096
+  autopar plan Qwen/Qwen2.5-7B-Instruct --mesh data=8 --hardware h100 --batch 32 --seq 4096
   autopar plan my_script.py:build --devices 64 --memory-limit 70GiB --html plan.html
-  autopar check qwen2-vl-7b --mesh data=8,model=4
+  autopar finetune --model Qwen/Qwen2.5-7B-Instruct --data chats.jsonl --out run --lora 16
+  autopar demo
   autopar COMMAND --help
 
 exit codes:
@@ -32,16 +32,16 @@ from typing import Any
 
 from autopar.errors import AutoparError, AutoparWarning
 
-COMMANDS = (
-    "demo",
+COMMANDS = (  # in the order of the help: what most people come for is first
     "plan",
+    "finetune",
+    "demo",
+    "generate",
+    "export",
     "check",
     "audit",
     "rules",
     "calibrate",
-    "finetune",
-    "export",
-    "generate",
 )
 
 

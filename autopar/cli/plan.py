@@ -1,13 +1,15 @@
 """Plan a train step for a mesh, with no devices, and forecast its time, memory and traffic.
 
 examples:
+  autopar plan Qwen/Qwen2.5-7B-Instruct --mesh data=8 --batch 32 --seq 4096 --lora 16
   autopar plan qwen2-vl-72b --mesh data=32,model=8 --hardware h100 --batch 256 --seq 4096
   autopar plan qwen2-vl-7b --devices 64 --hardware v5p --memory-limit 70GiB --json
   autopar plan qwen2-vl-7b --mesh fsdp=8,model=4 --strategy propagate     # the hand recipe
   autopar plan qwen2-vl-2b --mesh data=4,model=4 --hardware v5e --compile   # needs autopar[tpu]
   autopar plan my_script.py:build --mesh data=4,model=2 --html plan.html --save plan.json
 
-Qwen2-VL's step is the one that `autopar finetune` runs by default, with the batch on `data`.
+For a model, only config.json is read. Its step is the one that `autopar finetune` runs, with the
+batch on `data`, and with a pipeline if the mesh has an axis `stage`.
 
 A script's function returns (fn, args), where args are arrays or ShapeDtypeStructs. To pin or
 donate, give it a parameter `mesh`, and return (ap.parallelize(fn, mesh, ...), args).
@@ -16,6 +18,7 @@ donate, give it a parameter `mesh`, and return (ap.parallelize(fn, mesh, ...), a
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import logging
 import math
 import re
@@ -99,7 +102,9 @@ def run(args: argparse.Namespace) -> int:
         meshes = {"meshes": list(map(_as_json, ranking))} if ranking else {}
         compiled = {"compiled": comparison.summary()} if comparison else {}
         fits = comparison.fits if comparison else True
-        print_json({**plan.summary(), "forecast": True, "fits": fits, **meshes, **compiled})
+        findings = {"findings": list(map(dataclasses.asdict, plan.findings))}
+        figures = {**plan.summary(), "forecast": True, "fits": fits}
+        print_json({**figures, **findings, **meshes, **compiled})
     else:
         print(*filter(None, (_table(ranking), plan.explain(), comparison)), sep="\n\n")
     if args.save:

@@ -6,10 +6,12 @@ import argparse
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh, PartitionSpec
 
+from autopar import models
 from autopar.api.function import Parallelized, options_of
 from autopar.api.meshes import Job
 from autopar.api.parallel import parallelize
@@ -18,13 +20,15 @@ from autopar.cost.hardware import resolve_hardware
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.models import qwen2_vl as qwen
+from autopar.models.common.config import Config
 from autopar.rules import RULES
 from autopar.spmd.rule import RuleTable
-from autopar.training.job import default_dtype
+from autopar.training.job import default_dtype, flag
 from autopar.training.placement import padded_rows, step_options
 from autopar.training.step import Recipe
 
 _MODEL = "qwen2-vl-"
+_MODEL_OPTIONS = ("batch", "seq", "patches", "grad_accum", "lora", "freeze_vision")
 _RECIPE_AXES = ("data", "fsdp", "model")
 _NO_MESH = "Say which mesh, as in --mesh data=4,model=2."
 
@@ -35,15 +39,18 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="qwen2-vl-tiny, -2b, -7b or -72b; or my_script.py:build, which returns (fn, args)",
+        help="a model's folder or hub id; qwen2-vl-tiny, -2b, -7b or -72b; or my_script.py:build",
     )
     parser.add_argument(
         "--without-rule", action="append", default=[], metavar="OP", help="as if OP had no rule"
     )
-    add = parser.add_argument_group("for Qwen2-VL").add_argument
+    add = parser.add_argument_group("for a model").add_argument
     add("--batch", type=positive, metavar="N", help="rows over all devices; default: one each")
     add("--seq", type=positive, metavar="N", help="tokens in a row; default: 2048")
     add("--patches", type=positive, metavar="N", help="picture patches in a row; default: 1024")
+    add("--grad-accum", type=positive, metavar="N", help="as for finetune")
+    add("--lora", type=positive, metavar="RANK", help="as for finetune")
+    add("--freeze-vision", action="store_true", help="as for finetune")
 
 
 def load_target(
@@ -65,33 +72,36 @@ def load_target(
             options["rules"] = RuleTable(own.get("rules", RULES)).without(*args.without_rule)
         return Job(parallelize(fn, **options), arguments, {})
 
-    name = args.target.lower().replace("_", "-")
-    if name.startswith(_MODEL) and ".py" not in name:
-        config = qwen.preset(name.removeprefix(_MODEL))
+    if config := _model(args.target):
         chosen = {**defaults, **overrides}
+        if not config.vision and (args.patches or args.freeze_vision):
+            raise AutoparError(
+                f"{args.target} reads only text: drop --patches and --freeze-vision."
+            )
 
         def model_job(mesh: AnyMesh | None) -> Job:
             if mesh is None:
                 raise AutoparError(_NO_MESH)
-            platform = resolve_hardware(chosen.get("hardware"), mesh).platform
             training = Recipe.without_files(
-                config, batch=args.batch or devices or 1, dtype=default_dtype(platform)
+                config,
+                batch=args.batch or (devices or 1) * (args.grad_accum or 1),
+                merge=args.grad_accum or 1,
+                lora=args.lora,
+                freeze_vision=args.freeze_vision,
+                dtype=default_dtype(resolve_hardware(chosen.get("hardware"), mesh).platform),
             )
             rows, options = padded_rows(training.job, mesh), step_options(training.job, mesh)
-            batch = qwen.abstract_batch(config, rows, args.seq or 2048, args.patches or 1024)
+            batch = models.abstract_batch(config, rows, args.seq or 2048, args.patches or 1024)
+            state = training.state_shapes()
             if chosen.get("strategy") == "propagate":
-                options["in_specs"] = hand_specs(config, mesh)
-            return job(training.step, mesh, (training.state_shapes(), batch), options)
+                pins, rows_spec = hand_specs(config, mesh)
+                options["in_specs"] = dict.fromkeys(state) | pins, rows_spec
+            return job(training.named_step, mesh, (state, batch), options)
 
         return model_job
 
-    if ".py" not in name and ":" not in name:
-        raise AutoparError(
-            f"Unknown target {args.target!r}. Give qwen2-vl-tiny, qwen2-vl-2b, qwen2-vl-7b, "
-            "qwen2-vl-72b, or a function as my_script.py:build."
-        )
-    if given := [option for option in ("batch", "seq", "patches") if getattr(args, option)]:
-        raise AutoparError(f"--{given[0]} is for Qwen2-VL. A script sets its own sizes.")
+    if given := [option for option in _MODEL_OPTIONS if getattr(args, option)]:
+        raise AutoparError(f"{flag(given[0])} is for a model. A script sets its own sizes.")
     use_fake_devices(min(devices or 8, MOST_FAKE_DEVICES))  # for a script that makes a real mesh
     build = find_build(args.target)
     takes_mesh = "mesh" in inspect.signature(build).parameters
@@ -106,15 +116,32 @@ def load_target(
     return script_job
 
 
-def hand_specs(config: qwen.Config, mesh: AnyMesh) -> tuple[Any, Any]:
+def _model(target: str) -> Config | None:
+    """None for a script."""
+    name, path = target.lower().replace("_", "-"), Path(target).expanduser()
+    if path.is_dir():
+        return models.load_config(target)
+    if ".py" in name or ":" in name:
+        return None
+    if "/" in name:
+        return models.load_config(target)
+    if name.startswith(_MODEL):
+        return qwen.preset(name.removeprefix(_MODEL))
+    raise AutoparError(
+        f"Unknown target {target!r}. Give a model's folder or hub id; qwen2-vl-tiny, -2b, -7b or "
+        "-72b; or a function as my_script.py:build."
+    )
+
+
+def hand_specs(config: Config, mesh: AnyMesh) -> tuple[Any, Any]:
     """The in_specs that people write by hand: the batch split, and `param_specs`."""
     shape = MeshShape.of(mesh)
     if unknown := [axis for axis in shape if axis not in _RECIPE_AXES]:
         raise AutoparError(
-            f"The recipe for Qwen2-VL has no use for an axis named {unknown[0]!r}. It splits the "
+            f"The hand recipe has no use for an axis named {unknown[0]!r}. It splits the "
             "batch over data and fsdp, and the weights over model and fsdp."
         )
     tensor, fsdp = (axis if axis in shape else None for axis in ("model", "fsdp"))
     rows = tuple(axis for axis in shape if axis != "model")
-    state = {"params": qwen.param_specs(config, tensor, fsdp), "optimizer": None, "step": None}
+    state = {"params": models.param_specs(config, tensor, fsdp), "optimizer": None, "step": None}
     return state, PartitionSpec(rows or None)

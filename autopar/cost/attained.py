@@ -65,3 +65,8 @@ ATTAINED: dict[str, dict[str, float]] = {
     "v6e": _FLAT | {"matmul_share": 0.72, "int8_speed": 2, "matmul_tile": 256},
     "tpu7x": _CUBES | {"matmul_share": 0.72, "fp8_speed": 2, "matmul_tile": 256},
 }
+
+# The chips of those runs, and how the forecasts compare with them all: the median error, and the
+# least and the greatest ratio of forecast to measured time.
+COMPARED = ("a100", "h100", "v4", "v5e", "v5p", "v6e")
+MEDIAN_ERROR, RATIOS = 0.09, (0.6, 1.4)

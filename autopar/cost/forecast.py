@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autopar.cost.machine import Machine
 from autopar.cost.prices import compute_seconds, copied_share, exchanged, seconds_in_pieces
-from autopar.cost.simulation import Task, simulate
+from autopar.cost.simulation import Task, simulate, spells
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer
 from autopar.schedule.ir import (
@@ -74,14 +74,43 @@ def totals(schedule: Schedule, machine: Machine) -> Totals:
 
 
 def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -> Totals:
-    rings = {id(ring.move): _of_ring(ring, schedule, machine) for ring in block.rings()}
-    rows = [rings.get(id(each)) or _of_instruction(each, schedule, machine) for each in block.body]
+    rows = _rows(block, schedule, machine)
     total = _sum([Totals(*(runs * x for x in _sum(rows))), *rows[: block.ahead]])
     if not total.communication_seconds:
         return total
     tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
     carried = _carried(block, schedule) if runs > 1 else {}
     return total._replace(seconds=simulate(tasks, runs, carried))
+
+
+def _rows(block: Block, schedule: Schedule, machine: Machine) -> list[Totals]:
+    rings = {id(ring.move): _of_ring(ring, schedule, machine) for ring in block.rings()}
+    return [rings.get(id(each)) or _of_instruction(each, schedule, machine) for each in block.body]
+
+
+class Span(NamedTuple):
+    """A stretch of time on one lane. In a loop's, the lane is busy for only a `share` of it."""
+
+    instruction: Instruction
+    on_links: bool
+    start: float
+    end: float
+    share: float = 1.0
+
+
+def timeline(block: Block, schedule: Schedule, machine: Machine) -> list[Span]:
+    rows, found = _rows(block, schedule, machine), []
+    tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
+    for at, sends, start, end in (spell for spell in spells(tasks) if spell.end > spell.start):
+        each, row = block.body[at], rows[at]
+        if regions_of(each):
+            busy = enumerate((row.compute_seconds, row.communication_seconds))
+            found += [
+                Span(each, bool(i), start, end, min(s / row.seconds, 1)) for i, s in busy if s
+            ]
+        else:
+            found.append(Span(each, sends, start, end))
+    return found
 
 
 def _task(instruction: Instruction, row: Totals, machine: Machine) -> Task:

@@ -53,6 +53,22 @@ def simulate(tasks: Sequence[Task], trips: float, carried: Mapping[Buffer, Buffe
     return alone + (trips - 1) * min(steady, alone)
 
 
+class Spell(NamedTuple):
+    """When a task computes or sends."""
+
+    task: int
+    sends: bool
+    start: float
+    end: float
+
+
+def spells(tasks: Sequence[Task]) -> list[Spell]:
+    """Of one trip through a block, with no help from the trips before and after."""
+    timeline = _Timeline(tasks)
+    timeline.run()
+    return timeline.spells
+
+
 def _movable(tasks: Sequence[Task], carried: Mapping[Buffer, Buffer]) -> set[int]:
     """The collectives that need nothing of this trip's work, or that no work needs."""
     late = set(carried)  # known only once this trip is under way
@@ -106,6 +122,7 @@ class _Timeline:
         self._ready: dict[Buffer, float] = {}
         self._put_off: dict[int, float] = {}  # tasks, and the earliest that each may start
         self._awaited: dict[Buffer, int] = {}  # their results
+        self.spells: list[Spell] = []
 
     def run(self) -> float:
         starts = [0.0] * _LOOKAHEAD
@@ -142,10 +159,13 @@ class _Timeline:
         if task.is_collective:
             self._now += compute + (1 - overlap) * sending
             done = ready if at in self._moved else self._links.send(ready + compute, sending)
+            self.spells.append(Spell(at, True, done - sending, done))
         else:
             self._now = max(self._now, ready) + compute
+            self.spells.append(Spell(at, False, self._now - compute, self._now))
             if sending:
                 self._now = self._links.send(self._now, sending)
+                self.spells.append(Spell(at, True, self._now - sending, self._now))
             # A cast or a slice moves forward with the collective that it feeds.
             arrays = sum(buffer.value.ndim > 0 for buffer in instruction.inputs)
             floats = isinstance(instruction, Barrier) or (arrays < 2 and not task.keeps_its_place)

@@ -12,6 +12,7 @@ from autopar.cost.machine import Machine
 from autopar.explain import diagnosis
 from autopar.explain.diagnosis import CauseKind, Positions
 from autopar.explain.paths import AxisTrace
+from autopar.explain.strategy import Strategy
 from autopar.layouts.mesh import Axes
 from autopar.program.ir import Op
 from autopar.program.source import short
@@ -48,6 +49,7 @@ class Collective:
     times: int
     seconds: float
     _parts: Parts = field(repr=False)
+    purpose: str = ""  # such as "FSDP: gathers weights"
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Fallback:
         return f"{self.op} at {short(self.source)}" if self.source else self.op
 
 
-def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
+def collectives(strategy: Strategy, machine: Machine) -> list[Collective]:
+    schedule = strategy.schedule
     found, traces = [], _traces(schedule)
     for instruction, times in schedule.walk():
         sent = communication(instruction, schedule, machine)
@@ -110,6 +113,7 @@ def collectives(schedule: Schedule, machine: Machine) -> list[Collective]:
                     times=times * len(rounds),
                     seconds=times * sum(each.seconds for each in rounds),
                     _parts=parts,
+                    purpose=strategy.purpose(rounds[0].by, axes),
                 )
             )
     return found

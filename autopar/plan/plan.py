@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -16,18 +17,23 @@ from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
 from autopar.errors import AutoparError
 from autopar.explain import findings
+from autopar.explain.alternatives import Problem, alternatives
 from autopar.explain.attention import slow_attention
 from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.explain.pieces import pieces
 from autopar.explain.recomputation import Recomputed, recomputed
+from autopar.explain.strategy import Strategy
+from autopar.explain.timing import Timing
+from autopar.explain.waste import Finding, Waste
 from autopar.layouts.mesh import AnyMesh
-from autopar.passes.pipelining.timetable import timetable_of
 from autopar.plan import saving
 from autopar.report import detail, outline, page, screen
 from autopar.report.digest import PlanView
 from autopar.schedule.ir import Run, Schedule
+from autopar.search.economies import Budget
 from autopar.search.strategies import Wanted
 from autopar.sizes import format_bytes, format_seconds
+from autopar.spmd.graph import Graph
 
 
 class Settings(NamedTuple):
@@ -54,6 +60,8 @@ class Plan:
     out_shardings: Any
     _traced: str  # the fingerprint of the program before any pass
     _result_paths: list[str]
+    _name: str  # of the function
+    _asked: Graph  # before the search rewrote it
 
     @property
     def hardware(self) -> Hardware:
@@ -95,6 +103,25 @@ class Plan:
         return self._totals.model_flops / capacity if capacity else 0.0
 
     @property
+    def strategy_name(self) -> str:
+        """What each mesh axis does, as in "FSDP over data (32), tensor-parallel over model (8)"."""
+        return self._strategy.name
+
+    @functools.cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """What wastes time and can be mended, the costliest first. A good plan has none.
+
+        For a plan that wastes much, this searches again without its pins and on other meshes.
+        """
+        settings, times = self._settings, self._timing
+        waste = Waste(self._strategy, times, self._machine, self._totals)
+        found = waste.findings(self.peak_bytes)
+        budget = Budget(settings.memory_limit, settings.recompute)
+        problem = Problem(self._asked, settings.strategy, self.hardware, budget)
+        found += alternatives(problem, times, self._time_by_kind, self.collectives, found)
+        return tuple(sorted(found, key=lambda finding: -finding.seconds))
+
+    @property
     def memory_by_kind(self) -> dict[str, int]:
         """What `peak_bytes` is made of."""
         return self._usage.by_kind()
@@ -109,7 +136,7 @@ class Plan:
 
     @functools.cached_property
     def collectives(self) -> tuple[Collective, ...]:
-        return tuple(findings.collectives(self._schedule, self._machine))
+        return tuple(findings.collectives(self._strategy, self._machine))
 
     @functools.cached_property
     def losses(self) -> tuple[Loss, ...]:
@@ -138,21 +165,26 @@ class Plan:
     def summary(self) -> dict[str, Any]:
         """The forecast figures, ready for `json.dumps`. Sizes are bytes, and times seconds."""
         limit, cut = self._settings.memory_limit, pieces(self._schedule)
-        table = timetable_of(self._schedule.graph.program)
+        table, anatomy = self._strategy.table, self._strategy.anatomy
         slow = slow_attention(self._schedule, self._machine, self.step_seconds)
         return {
             "version": 1,
             "mesh": dict(self._schedule.mesh.whole),
             "strategy": self._settings.strategy,
+            "strategy_name": self.strategy_name,
             "hardware": self.hardware.name,
+            "parameters": sum(x.size for x in anatomy.arguments("weights")),
+            "tokens": math.prod(anatomy.tokens) if anatomy.tokens else None,
             "step_seconds": self.step_seconds,
             "overlapped_seconds": self.overlapped_seconds,
             "compute_seconds": self._totals.compute_seconds,
             "communication_seconds": self._totals.communication_seconds,
+            "time_by_kind": self._time_by_kind,
             "mfu": self.mfu,
             "peak_bytes": self.peak_bytes,
             "memory_limit": int(limit) if 0 < limit < float("inf") else None,
             "memory_by_kind": self.memory_by_kind,
+            "memory_by_role": anatomy.memory(self._usage),
             "recomputed_seconds": sum(row.seconds for row in self.recomputed),
             "micro_batches": cut.micro_batches,
             "chunks": cut.chunks,
@@ -234,7 +266,23 @@ class Plan:
             losses=self.losses,
             fallbacks=self.fallbacks,
             recomputed=self.recomputed,
+            name=self._name,
+            strategy=self._strategy,
+            timing=self._timing,
+            findings=lambda: self.findings,
         )
+
+    @functools.cached_property
+    def _strategy(self) -> Strategy:
+        return Strategy(self._schedule)
+
+    @functools.cached_property
+    def _timing(self) -> Timing:
+        return Timing(self._schedule, self._machine)
+
+    @functools.cached_property
+    def _time_by_kind(self) -> dict[str, float]:
+        return self._timing.parts(self._totals.compute_seconds, self.step_seconds)
 
     @functools.cached_property
     def _totals(self) -> Totals:

@@ -68,6 +68,7 @@ class Origin:
     context: Context = field(default_factory=Context)
     divergent: bool = False  # in control flow that the shards over `manual` may take differently
     real_share: float = 1.0  # of the op's work; the rest is on rows that a pass has padded
+    helper: str = ""  # the line within a helper function, if `source` is its caller's
 
 
 @dataclass(eq=False, slots=True)

@@ -6,12 +6,14 @@ import functools
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 _PACKAGE = Path(__file__).parents[1]
 # Libraries whose lines would say less than the line that called them.
-_FRAMEWORKS = {"jax", "jaxlib", "optax", "flax", "equinox"}
+_FRAMEWORKS = {"jax", "jaxlib", "optax", "flax", "equinox", "haiku", "einops", "chex", "jaxtyping"}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -26,13 +28,15 @@ def is_users(filename: str) -> bool:
     return not (path.is_relative_to(sysconfig.get_path("stdlib")) or filename.startswith("<frozen"))
 
 
+def user_frames(stack: Any) -> Iterator[tuple[CodeType, int]]:
+    """Functions and lines, the innermost first, from the traceback that JAX gives an equation."""
+    for code, instruction in zip(*stack.raw_frames(), strict=True) if stack is not None else ():
+        if is_users(code.co_filename):
+            yield code, stack.code_addr2line(code, instruction)
+
+
 def user_line(stack: Any) -> str:
-    """`stack` is the traceback that JAX records with each equation."""
-    if stack is not None:
-        for code, instruction in zip(*stack.raw_frames(), strict=True):
-            if is_users(code.co_filename):
-                return f"{code.co_filename}:{stack.code_addr2line(code, instruction)}"
-    return ""
+    return next((f"{code.co_filename}:{line}" for code, line in user_frames(stack)), "")
 
 
 def failing_line(error: BaseException) -> str:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
+from autopar.explain import waste
 from autopar.explain.diagnosis import ADVICE, path_of
 from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.explain.recomputation import Recomputed
+from autopar.explain.strategy import Strategy
+from autopar.explain.timing import Timing
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
 from autopar.program.ir import Value
@@ -35,6 +38,10 @@ class PlanView(NamedTuple):
     losses: Sequence[Loss]
     fallbacks: Sequence[Fallback]
     recomputed: Sequence[Recomputed]
+    name: str
+    strategy: Strategy
+    timing: Timing
+    findings: Callable[[], Sequence[waste.Finding]]  # not yet found, since that may take a search
 
 
 class Arrays(NamedTuple):
@@ -75,6 +82,18 @@ def arrays(view: PlanView, named: Iterable[tuple[str, Buffer]]) -> list[Arrays]:
     return sorted(rows, key=lambda row: -row.bytes)
 
 
+def arguments(view: PlanView) -> list[tuple[str, Arrays]]:
+    """Each with its role. The largest row of every role comes first, and then the others."""
+    roles = view.strategy.anatomy.roles
+    by_role = grouped(named_arguments(view), lambda pair: roles[pair[1].value])
+    rows = [
+        (rank > 0, roles[row.value], row)
+        for named in by_role
+        for rank, row in enumerate(arrays(view, named))
+    ]
+    return [(role, row) for _, role, row in sorted(rows, key=lambda x: (x[0], -x[2].bytes))]
+
+
 def collectives(found: Iterable[Collective]) -> list[Collective]:
     """The costliest first."""
     rows = [
@@ -83,7 +102,7 @@ def collectives(found: Iterable[Collective]) -> list[Collective]:
             times=sum(collective.times for collective in group),
             seconds=sum(collective.seconds for collective in group),
         )
-        for group in grouped(found, lambda c: (c.kind, c.axes, _likeness(c)))
+        for group in grouped(found, lambda c: (c.kind, c.axes, c.purpose, _likeness(c)))
     ]
     return sorted(rows, key=lambda row: -row.seconds)
 
@@ -94,9 +113,10 @@ def losses(found: Iterable[Loss]) -> list[Loss]:
     return sorted(rows, key=lambda row: (list(ADVICE).index(row.cause), -row.bytes))
 
 
-def is_forced(loss: Loss) -> bool:
-    """Whether something forbids the split. In a good plan, most losses are trades instead."""
-    return loss.cause not in ("conflict", "cost")
+def flagged(view: PlanView) -> list[Loss]:
+    """The losses behind a finding. In a good plan, all are trades instead."""
+    lines = {finding.source for finding in view.findings()}
+    return [x for x in view.losses if x.source in lines and x.cause not in ("conflict", "cost")]
 
 
 def fallbacks(found: Iterable[Fallback]) -> list[tuple[Fallback, int]]:

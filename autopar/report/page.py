@@ -7,16 +7,16 @@ import re
 from collections.abc import Mapping, Sized
 from importlib import resources
 
-from autopar.explain.diagnosis import ADVICE
-from autopar.report import digest, pictures, screen, stages
+from autopar.program.source import short
+from autopar.report import digest, pictures, screen, stages, timeline, verdict
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, Palette, figure, render, table, tag
-from autopar.report.names import count_of, grouped, listed
+from autopar.report.names import listed
 from autopar.report.scopes import scope_tree
 from autopar.sizes import format_bytes, format_seconds
 
 _PAGE_ROWS, _CELL_ROWS = 500, 12  # in a table, in a page and in a notebook's cell
-_MOST_MAPS = 60
+_MOST_MAPS, _LINES = 60, 8
 
 
 def page(view: PlanView) -> str:
@@ -24,7 +24,7 @@ def page(view: PlanView) -> str:
         Markup('<meta charset="utf-8"><meta name="color-scheme" content="light dark">'),
         Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
         Markup('<link rel="icon" href="data:,">'),
-        tag("title", screen.title(view)),
+        tag("title", verdict.title(view)),
     ]
     body = tag("body", _Report(view, whole=True).html(), style="margin:0 auto;max-width:1280px")
     return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
@@ -55,41 +55,29 @@ class _Report:
         report = tag(
             "div.autopar.tex2jax_ignore.mathjax_ignore",  # or notebooks typeset a name with $ in it
             self._header(),
-            [
-                tag("p.loss", f"{line}.")
-                for line in (*screen.slow_attention(view), screen.better_mesh(view))
-                if line
-            ],
-            self._fallbacks(),
+            self._findings(),
+            self._time(),
             _section("Pipeline", schedule) if (schedule := stages.picture(view)) else "",
             tag("div.sides", model, tag("div", memory, self._devices())),
             self._collectives(),
-            self._losses(),
             self._arguments(),
         )
         return render([tag("style", _asset("page.css")), report, tag("script", _asset("page.js"))])
 
     def _header(self) -> Markup:
-        figures, kernels = self.view.figures, screen.kernels(self.view)
-        step, overlapped, compute, communication = (
-            format_seconds(figures[f"{part}_seconds"])
-            for part in ("step", "overlapped", "compute", "communication")
-        )
-        time = f"compute {compute}, communication {communication}; {overlapped} with full overlap"
+        view, figures, kernels = self.view, self.view.figures, screen.kernels(self.view)
+        speed = "; ".join(filter(None, (verdict.rate(view), verdict.error(view))))
         cards = [
-            ("Step time", step, time),
-            ("MFU", f"{figures['mfu']:.0%}", f"Kernels: {kernels}" if kernels else ""),
-            (
-                "Peak memory",
-                screen.peak(self.view),
-                self._parts(figures["memory_by_kind"]),
-            ),
+            ("Step time", format_seconds(figures["step_seconds"]), speed),
+            ("MFU", f"{figures['mfu']:.0%}", f"Bound by {verdict.bound(view)}"),
+            ("Memory on each device", verdict.peak(view), self._parts(verdict.memory(view))),
             ("Sent", format_bytes(figures["wire_bytes"]), self._parts(figures["bytes_by_axis"])),
         ]
         return tag(
             "header",
-            tag("h2", screen.title(self.view)),
-            tag("p", f"Figures are forecasts, for one device and one step. {screen.LEGEND}"),
+            tag("h2", verdict.title(view)),
+            tag("p.lead", f"{figures['strategy_name']}, for {verdict.subject(view)}."),
+            tag("p", "Figures are forecasts.", f" Kernels: {kernels}." * bool(kernels)),
             tag(
                 "div.cards",
                 (
@@ -109,18 +97,34 @@ class _Report:
             for index, (name, size) in enumerate(parts.items())
         ]
 
-    def _fallbacks(self) -> Content:
-        rows = digest.fallbacks(self.view.fallbacks)
-        lines = (
+    def _findings(self) -> Markup:
+        found = self.view.findings()
+        rows = [
             tag(
                 "p.loss",
-                f"{row} has no rule, so every device runs all of it",
-                f" ({count}x)" * (count > 1),
+                tag("span", verdict.complaint(each)),
+                tag("span", f"{each.fix} {verdict.gain(self.view, each)}"),
             )
-            for row, count in rows[: self.most]
+            for each in found[: self.most]
+        ]
+        return _section("Findings", rows or tag("p", "None."), self._left_out(found))
+
+    def _time(self) -> Content:
+        view = self.view
+        if not (drawn := timeline.pictures(view)):
+            return ""
+        rows = (
+            tag(
+                "tr",
+                (figure(format_seconds(x) if x else "", x) for x in (compute, links)),
+                tag("td", op),
+                tag("td", short(source)),
+            )
+            for op, source, compute, links in view.timing.lines(view.collectives)[:_LINES]
         )
-        advice = tag("p", ADVICE["missing rule"])
-        return _section("Fallbacks", lines, self._left_out(rows), advice) if rows else ""
+        listing = table(("compute", "links", "op", "line"), rows, figures=2)
+        sides = tag("div.sides", tag("section", drawn), tag("div", listing))
+        return _section("Where the time goes", tag("p", f"In all, {verdict.lanes(view)}."), sides)
 
     def _devices(self) -> Content:
         view = self.view
@@ -150,53 +154,30 @@ class _Report:
                 tag("td.word", row.kind),
                 tag("td.word", ([self.palette.chip(axis), " "] for axis in row.axes)),
                 tag("td", code(row.value)),
-                tag("td", screen.blame(row)),
+                tag("td", row.purpose, tag("small", f" {screen.occasion(row)}")),
             )
             for row in found[: self.most]
         ]
-        headings = ("time", "sent", "count", "kind", "axes", "value", "source and reason")
+        headings = ("time", "sent", "count", "kind", "axes", "value", "purpose")
         listing = [tag("div.scroll", table(headings, rows, figures=3)), self._left_out(found)]
-        return _section("Collectives", listing if rows else tag("p", "None."))
-
-    def _losses(self) -> Markup:
-        found = digest.losses(self.view.losses)
-        parts = []
-        for group in grouped(found, lambda loss: loss.cause):
-            rows = (
-                tag(
-                    "tr.forced" if digest.is_forced(loss) else "tr",
-                    figure(format_bytes(loss.bytes), loss.bytes),
-                    tag("td.word", self.palette.chip(loss.axis)),
-                    tag("td", self.palette.code(loss.value)),
-                    tag("td", screen.blame(loss)),
-                )
-                for loss in group[: self.most]
-            )
-            parts.append(
-                tag(
-                    "details",
-                    tag("summary", f"{group[0].cause}: {count_of(len(group), 'kind')}"),
-                    tag("p", group[0].advice),
-                    tag("div.scroll", table(("sent", "axis", "value", "reason"), rows, figures=1)),
-                    self._left_out(group),
-                    open=digest.is_forced(group[0]),
-                )
-            )
-        return _section("Lost splits", parts or tag("p", "None."))
+        return _section(
+            "Collectives", [tag("p", screen.LEGEND), listing] if rows else tag("p", "None.")
+        )
 
     def _arguments(self) -> Markup:
-        found = digest.arrays(self.view, digest.named_arguments(self.view))
+        found = digest.arguments(self.view)
         rows = (
             tag(
                 "tr",
                 figure(format_bytes(row.bytes), row.bytes),
                 figure(str(len(row.names)), len(row.names)),
                 tag("td", self.palette.code(f"{row.value} {row.layout}")),
+                tag("td.word", role),
                 tag("td", listed(row.names)),
             )
-            for row in found[: self.most]
+            for role, row in found[: self.most]
         )
-        listing = table(("held", "count", "layout", "name"), rows, figures=2)
+        listing = table(("held", "count", "layout", "role", "name"), rows, figures=2)
         return _section("Arguments", tag("div.scroll", listing), self._left_out(found))
 
     def _left_out(self, rows: Sized) -> Content:

@@ -75,7 +75,7 @@ def _measure(view: PlanView) -> _Scope:
     for collective in view.collectives:
         for scope in root.chain(collective.scope):
             scope.sent += collective.bytes
-    for loss in filter(digest.is_forced, view.losses):
+    for loss in digest.flagged(view):
         chain = root.chain(loss.scope)
         chain[-1].losses.append(loss)
         for scope in chain:

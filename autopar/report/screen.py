@@ -4,44 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from autopar.explain.diagnosis import ADVICE
 from autopar.explain.findings import Collective, Loss
-from autopar.explain.storage import undivided
+from autopar.explain.strategy import RESHARD
 from autopar.program.source import short
-from autopar.report import digest, stages
+from autopar.report import digest, stages, timeline, verdict
 from autopar.report.digest import PlanView
-from autopar.report.names import count_of, grouped, listed
-from autopar.report.text import columns, wrapped
+from autopar.report.names import grouped, listed
+from autopar.report.text import WIDTH, columns, wrapped
 from autopar.sizes import format_bytes, format_seconds
 
-_ARGUMENTS, _COLLECTIVES, _LOSSES, _FALLBACKS = 8, 5, 3, 2  # rows of each
-_HEIGHT = 45
-_WORTH_A_MESH = 0.2  # of the peak
+_ARGUMENTS, _COLLECTIVES, _LINES, _FINDINGS = 6, 4, 4, 3  # rows of each
+_HEIGHT, _NAME = 45, 40  # lines, and letters
 
 LEGEND = "[a, _, b+c] gives each dimension's mesh axes, _ is whole, and sum(a) is a partial sum."
+_MORE = "More: html(), explain(scope=), explain(why=), explain(axis=, to=)."
 
 
 def screen(view: PlanView) -> str:
-    """Where long names make lines wrap, it shows fewer rows."""
-    for fewer in range(_COLLECTIVES):
+    """Where there is much to say, the tables show fewer rows."""
+    opening, lanes = (_verdict(view), _findings(view), stages.lines(view)), timeline.lines(view)
+    for fewer in range(_ARGUMENTS):
         sections = (
-            _figures(view),
-            stages.lines(view),
+            *opening,
+            _time(view, lanes, max(_LINES - fewer, 1)),
+            collectives(view, max(_COLLECTIVES - fewer, 1)),
             arguments(view, _ARGUMENTS - fewer),
-            collectives(view, _COLLECTIVES - fewer),
-            _losses(view, max(_LOSSES - fewer // 2, 1)),
-            _fallbacks(view),
-            [f"Layouts: {LEGEND}", "More: explain(scope=), explain(why=), explain(axis=, to=)."],
+            [f"Layouts: {LEGEND}", _MORE],
         )
         text = "\n\n".join("\n".join(wrapped(lines)) for lines in sections if lines)
         if text.count("\n") < _HEIGHT:
-            break
-    return text
-
-
-def title(view: PlanView) -> str:
-    figures, mesh = view.figures, view.schedule.mesh
-    return f"Plan for {mesh.devices} x {figures['hardware']} ({mesh}), by {figures['strategy']}"
+            return text
+    return text.replace("\n\n", "\n")
 
 
 def kernels(view: PlanView) -> str:
@@ -56,32 +49,35 @@ def blame(finding: Collective | Loss) -> str:
     return finding.reason if source in finding.reason else f"{source}: {finding.reason}"
 
 
+def occasion(row: Collective) -> str:
+    """What a collective serves. One that the strategy intends needs no one to blame."""
+    is_forced = row.purpose == RESHARD and not row.reason.startswith(("conflict", "cost"))
+    if is_forced or row.reason.startswith(("completes", "missing rule")):
+        return blame(row)
+    return f"for {row.op} at {short(row.source)}" if row.source else ""
+
+
 def _breakdown(total: str, parts: Mapping[str, int]) -> str:
-    each = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items() if size)
+    each = ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
     return f"{total}: {each}" if each else total
 
 
-def _figures(view: PlanView) -> list[str]:
+def _verdict(view: PlanView) -> list[str]:
     figures = view.figures
-    step, overlapped, compute, communication = (
-        format_seconds(figures[f"{part}_seconds"])
-        for part in ("step", "overlapped", "compute", "communication")
-    )
-    time = (
-        f"{step} (compute {compute}, communication {communication}), "
-        f"{overlapped} with full overlap; MFU {figures['mfu']:.0%}"
-    )
+    speed = (f"{format_seconds(figures['step_seconds'])} a step", verdict.rate(view))
+    time = f"{', '.join(filter(None, speed))}, MFU {figures['mfu']:.0%} ({verdict.error(view)})"
     sent = _breakdown(format_bytes(figures["wire_bytes"]), figures["bytes_by_axis"])
     return [
-        f"{title(view)}. Figures are forecasts, for one device and one step.",
+        f"{verdict.title(view)}. Figures are forecasts.",
+        f"Step     {verdict.subject(view)}",
+        f"Strategy {figures['strategy_name']}",
         f"Time     {time}",
+        f"Bound by {verdict.bound(view)}",
         memory(view),
         *([f"Saves    {saved}"] if (saved := savings(view)) else []),
         f"Sent     {sent}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
         *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
-        *([f"Smaller  {smaller}"] if (smaller := better_mesh(view)) else []),
-        *(f"Quicker  {line}" for line in slow_attention(view)[:1]),
     ]
 
 
@@ -100,79 +96,92 @@ def savings(view: PlanView) -> str:
     return "; ".join(parts)
 
 
-def better_mesh(view: PlanView) -> str:
-    stored = undivided(view.schedule)
-    if stored is None or stored.spare_bytes < _WORTH_A_MESH * view.usage.peak:
-        return ""
-    return f"{stored}: the mesh {stored.mesh} could hold {format_bytes(stored.spare_bytes)} less"
-
-
-def slow_attention(view: PlanView) -> list[str]:
-    step = view.figures["step_seconds"]
-    return [
-        f"ap.ops.flash_attention at {short(row['source'])} would save about "
-        f"{format_seconds(saved)}, {saved / step:.0%} of the step"
-        for row in view.figures["slow_attention"]
-        for saved in [row["seconds"] - row["flash_seconds"]]
-    ]
-
-
 def _flags(view: PlanView) -> str:
     (name, value), *others = view.figures["compiler_options"].items()
     more = f", and {len(others)} more in plan.compiler_options" if others else ""
     return f"{name}={value}{more}"
 
 
-def peak(view: PlanView) -> str:
-    held, limit = view.figures["peak_bytes"], view.figures["memory_limit"]
-    return format_bytes(held) + (f" of {format_bytes(limit)}" if limit else "")
-
-
 def memory(view: PlanView) -> str:
-    least = view.figures["peak_bytes"] / 1000
-    by_kind = {kind: n for kind, n in view.figures["memory_by_kind"].items() if n >= least}
-    return _breakdown(f"Memory   {peak(view)} at the peak", by_kind)
+    return _breakdown(f"Memory   {verdict.peak(view)} on each device", verdict.memory(view))
 
 
-def _heading(name: str, shown: int, rows: Sequence[object], order: str) -> str:
-    return f"{name} ({order} {shown} of {len(rows)} kinds)" if len(rows) > shown else name
-
-
-def arguments(view: PlanView, most: int = _ARGUMENTS) -> list[str]:
-    rows = digest.arrays(view, digest.named_arguments(view))
-    cells = (
-        (format_bytes(row.bytes), f"{len(row.names)}x", f"{row.value}", f"{row.layout}", names)
-        for row in rows[:most]
-        for names in [listed(row.names)]
-    )
-    heading = _heading("Arguments", most, rows, "the largest")
-    return [heading, *columns(cells, right=2)] if rows else []
-
-
-def collectives(view: PlanView, most: int = _COLLECTIVES) -> list[str]:
-    rows = digest.collectives(view.collectives)
-    if not rows:
-        return ["Collectives: none"]
-    cells = (
-        (format_seconds(c.seconds), format_bytes(c.bytes), f"{c.times}x", f"{what} {c.value}")
-        for c in rows[:most]
-        for what in [f"{c.kind}({'+'.join(c.axes)})"]
-    )
-    lines = [_heading("Collectives", most, rows, "the costliest")]
-    for line, row in zip(columns(cells, right=3), rows, strict=False):
-        lines += [line, f"      {blame(row)}"]
+def _findings(view: PlanView) -> list[str]:
+    if not (found := view.findings()):
+        return ["Findings: none"]
+    lines = [_heading("Findings", _FINDINGS, found, "the costliest")]
+    for number, each in enumerate(found[:_FINDINGS], 1):
+        lines.append(f"  {number}. {verdict.complaint(each)}")
+        lines.append(f"     {each.fix} {verdict.gain(view, each)}".rstrip())
     return lines
 
 
-def _losses(view: PlanView, most: int) -> list[str]:
-    rows = digest.losses(view.losses)
-    if not rows:
-        return ["Lost splits: none"]
-    by_cause = grouped(rows, lambda loss: loss.cause)
-    counts = ", ".join(f"{group[0].cause} {len(group)}" for group in by_cause)
-    # A gather over several axes loses each of them, and is shown for the first.
-    distinct = [group[0] for group in grouped(rows, lambda loss: (loss.value, loss.source))]
-    return [f"Lost splits, by cause: {counts}", *loss_lines(distinct[:most])]
+def _time(view: PlanView, lanes: Sequence[str], most: int) -> list[str]:
+    def cell(seconds: float, lane: str) -> str:
+        return f"{format_seconds(seconds)} {lane}" if seconds else ""
+
+    cells = (
+        (
+            cell(compute, "compute"),
+            cell(links, "links"),
+            f"{op} at {short(source)}" if source else op,
+        )
+        for op, source, compute, links in view.timing.lines(view.collectives)[:most]
+    )
+    heading = f"Where the time goes ({verdict.lanes(view)})"
+    return [heading, *lanes, *columns(cells, right=2)] if lanes else []
+
+
+def _heading(name: str, shown: int, rows: Sequence[object], order: str) -> str:
+    return f"{name} ({order} {shown} of {len(rows)})" if len(rows) > shown else name
+
+
+def arguments(view: PlanView, most: int = _ARGUMENTS) -> list[str]:
+    rows = digest.arguments(view)
+    cells = (
+        (
+            role,
+            format_bytes(row.bytes),
+            f"{len(row.names)}x",
+            f"{row.value}",
+            f"{row.layout}",
+            names,
+        )
+        for role, row in rows[:most]
+        for names in [_tail(listed(row.names))]
+    )
+    heading = _heading("Arguments on each device", most, rows, "the largest")
+    return [heading, *columns(cells, right=3)] if rows else []
+
+
+def _tail(names: str) -> str:
+    """The end of a path says more than its start."""
+    start = names.find("/", len(names) - _NAME) if len(names) > _NAME else -1
+    return names if start < 0 else f"...{names[start:]}"
+
+
+def collectives(view: PlanView, most: int = _COLLECTIVES) -> list[str]:
+    """Those with one purpose share a row, under which stands the costliest of them."""
+    groups = grouped(digest.collectives(view.collectives), lambda c: (c.purpose, c.kind, c.axes))
+    if not groups:
+        return ["Collectives: none"]
+    groups.sort(key=lambda group: -sum(c.seconds for c in group))
+    cells = (
+        (
+            format_seconds(sum(c.seconds for c in group)),
+            format_bytes(sum(c.bytes for c in group)),
+            f"{sum(c.times for c in group)}x",
+            f"{group[0].kind}({'+'.join(group[0].axes)})",
+            group[0].purpose,
+        )
+        for group in groups[:most]
+    )
+    lines = [_heading("Collectives", most, groups, "the costliest")]
+    for line, (first, *others) in zip(columns(cells, right=3), groups, strict=False):
+        value, why = f"      {'above all ' * bool(others)}{first.value}", occasion(first)
+        together = f"{value}, {why}" if why else value
+        lines += [line, together] if len(together) <= WIDTH else [line, f"{value},", f"      {why}"]
+    return lines
 
 
 def loss_lines(rows: Sequence[Loss]) -> list[str]:
@@ -185,13 +194,3 @@ def loss_lines(rows: Sequence[Loss]) -> list[str]:
             ]
         lines.append(f"      > {group[0].advice}")
     return lines
-
-
-def _fallbacks(view: PlanView) -> list[str]:
-    rows = digest.fallbacks(view.fallbacks)
-    if not rows:
-        return []
-    named = [f"{row}{f' ({count}x)' if count > 1 else ''}" for row, count in rows[:_FALLBACKS]]
-    more = f", and {len(rows) - _FALLBACKS} more" if len(rows) > _FALLBACKS else ""
-    heading = f"Fallbacks ({count_of(len(view.fallbacks), 'op')} run whole for want of a rule)"
-    return [f"{heading}: {', '.join(named)}{more}", f"      > {ADVICE['missing rule']}"]

@@ -12,7 +12,7 @@ from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, tag
 from autopar.report.names import count_of
 
-_COLUMNS, _LINES = 44, 4  # of text, for one pass
+_COLUMNS, _LINES = 40, 4  # of text, for one pass
 _WIDTH, _LABEL, _ROW, _MOST_ROWS, _MOST_CELLS = 1040, 64, 18, 16, 40
 
 
@@ -84,7 +84,7 @@ def picture(view: PlanView) -> Content:
                     yield tag("text", str(number), y=top + _ROW - 5, **middle)
 
     drawing = tag(
-        "svg.stages",
+        "svg.wide",
         (boxes(*pair) for pair in enumerate(stages)),
         viewBox=f"0 0 {_WIDTH} {len(stages) * _ROW}",
         role="img",

@@ -12,7 +12,7 @@ from autopar.report.names import printable
 
 WIDTH = 120
 _GLUE = "\0"  # stands for a space at which no line may end
-_UNBROKEN = re.compile(r"(-> )?\[[^][]*\]( \w+\(\w+\))*|\b(from|of) ")
+_UNBROKEN = re.compile(r"(-> )?\[[^][]*\]( \w+\(\w+\))*|\b(from|of) |\d [KMGT]?i?B\b")
 
 
 def columns(rows: Iterable[Sequence[str]], right: int = 0) -> list[str]:

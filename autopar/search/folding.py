@@ -70,8 +70,9 @@ def _repeats(graph: Graph, roles: Sequence[Roles]) -> list[int]:
                 links[maker.index].append(((0, made_at, used_at), user.index))
                 links[user.index].append(((1, made_at, used_at), maker.index))
     own = _numbered(
-        (n.kind, n.role, n.op.origin.source, re.sub(r"\d+", "", n.op.origin.scope), roles[n.index])
+        (n.kind, n.role, at.helper or at.source, re.sub(r"\d+", "", at.scope), roles[n.index])
         for n in graph.nodes
+        for at in [n.op.origin]
     )
     around = own
     for _ in range(_CONTEXT):

@@ -55,11 +55,11 @@ class ParallelStep:
         self.recipe, self._mesh, self._rows, self._largest = recipe, mesh, rows, largest
         self.state_shapes = recipe.state_shapes()
         self._compiled: set[models.Sizes] = set()
-        self._leader = self._parallelize(recipe.step, step_options(recipe.job, mesh))
+        self._leader = self._parallelize(recipe.named_step, step_options(recipe.job, mesh))
         self.plan = self.plan_for(largest)
         self.state_shardings = self.plan.in_shardings[0]
         options = step_options(recipe.job, mesh, self.state_shardings)
-        self._follower = self._parallelize(recipe.step, options)
+        self._follower = self._parallelize(recipe.named_step, options)
         options |= {"out_specs": P(), "donate_argnums": ()}
         self.evaluate = self._parallelize(recipe.evaluate, options)
 

@@ -1,6 +1,7 @@
 """One step of fine-tuning, written for one device."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -98,6 +99,16 @@ class Recipe:
             }
         state = self._with_trained(state, trained)
         return state | {"optimizer": optimizer, "step": state["step"] + 1}, figures
+
+    @property
+    def named_step(self) -> Callable[[Tree, Tree], tuple[Tree, Tree]]:
+        """`step`, under a name that tells reports and profiles the model."""
+
+        def step(state: Tree, batch: Tree) -> tuple[Tree, Tree]:
+            return self.step(state, batch)
+
+        step.__name__ = f"finetune_{self.config.model_type}"
+        return step
 
     def evaluate(self, state: Tree, batch: Tree) -> tuple[jax.Array, jax.Array]:
         """The mean loss, and the number of labels that it is the mean of."""

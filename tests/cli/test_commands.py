@@ -15,6 +15,7 @@ from autopar.cost import calibration
 from autopar.models import qwen2_vl as qwen
 from autopar.training.placement import ParallelStep
 from autopar.training.step import Recipe
+from tests.models import chats
 
 DOCS = Path(__file__).parents[2] / "docs"
 TO_MATMUL = "--through expand --op dot_general"
@@ -91,6 +92,19 @@ def test_plan_forecasts_the_step_that_finetune_runs(autopar):
         assert figures[name] == getattr(plan, name)
 
 
+@pytest.mark.parametrize("options", ["", "--lora 2 --grad-accum 2"])
+def test_plan_takes_a_models_folder_and_agrees_with_a_dry_run(autopar, options):
+    chats.make_folder(Path("model"), "llama")
+    Path("data.jsonl").write_text(f"{json.dumps(chats.chat('Q' * 20))}\n" * 4)
+    shared = f"--mesh data=2 --hardware h100 --batch 4 --json {options}"
+    run = json.loads(autopar(f"finetune --model model --data data.jsonl --dry-run {shared}").out)
+    ((seq, _),) = (shape.values() for shape in run["shapes"])
+    planned = json.loads(autopar(f"plan model --seq {seq} {shared}").out)
+    assert run["rows"] == 4 and planned["tokens"] == 4 * seq
+    assert planned["peak_bytes"] == run["peak_bytes"]
+    assert planned["step_seconds"] == pytest.approx(run["step_seconds"], rel=0.02)
+
+
 @pytest.mark.slow
 def test_plan_qwen_72b(autopar):
     line = "plan qwen2-vl-72b --mesh data=32,model=8 --hardware h100 --batch 256 --seq 4096 --json"
@@ -161,9 +175,18 @@ def test_demo(autopar, devices):
 
 
 @pytest.mark.slow
+def test_demo_ends_with_a_caption_that_it_learned_and_a_command(autopar):
+    code, out, _ = autopar("demo --devices 2")
+    *_, caption, _, _, command = out.splitlines()
+    assert code == 0 and caption.strip() == repr(f"The {next(iter(qwen.sample_pictures()))}.")
+    assert command.strip().startswith("autopar plan") and out.count("\nThis shows") == 4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", [1.001, math.nan])
 def test_demo_fails_if_a_loss_differs(autopar, monkeypatch, wrong):
     losses = {"one device": [2.0, 1.0], "automatic": [2.0, wrong]}
-    monkeypatch.setattr(demo, "_train", lambda *_: losses)
+    monkeypatch.setattr(demo, "_compiled", lambda *_: {})
+    monkeypatch.setattr(demo, "_train", lambda *_: (losses, {}))
     code, out, _ = autopar("demo")
     assert code == 1 and "FAILED: the losses differ" in out

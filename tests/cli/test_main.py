@@ -77,7 +77,7 @@ def test_counts():
         ("plan script.py:layer --mesh data=2", r"Cannot call layer\(w, x\)"),
         ("plan script.py:only_the_function --mesh data=2", r"must return \(fn, args\)"),
         ("plan script.py:mistaken --mesh data=2", r"script.py:28.*\n.*w @ x.*\nTypeError"),
-        ("plan script.py --mesh data=2 --batch 4", "--batch is for Qwen2-VL"),
+        ("plan script.py --mesh data=2 --batch 4", "--batch is for a model"),
         ("plan script.py --mesh data=2 --devices 2", "not allowed with"),
         ("plan script.py --mesh data=2 --axes a,b", "--axes goes with --devices"),
         ("plan script.py --mesh data=2 --hardware h1000", "Unknown hardware"),

@@ -211,8 +211,8 @@ def mlp(between, scanned=False):
     def loss(w, x, key):
         keys = jax.random.split(key, len(w))
         if scanned:
-            return (lax.scan(layer, x, (w, keys))[0] ** 3).mean()
-        return (layer(layer(x, (w[0], keys[0]))[0], (w[1], keys[1]))[0] ** 3).mean()
+            return (lax.scan(layer, x, (w, keys))[0] ** 4).mean()
+        return (layer(layer(x, (w[0], keys[0]))[0], (w[1], keys[1]))[0] ** 4).mean()
 
     return Case(
         jax.value_and_grad(loss), floats(2, 6, 6), floats(16, 6), jax.random.key(0), split=(1,)
@@ -263,7 +263,9 @@ def test_carries_that_start_from_something_count_it_once():
 
         (x, total, key), _ = lax.scan(step, (x, start, key), length=2)
         _, x, more = lax.while_loop(
-            lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] @ w, c[2] - abs(c[1]).sum()), (0, x, start[0])
+            lambda c: c[0] < 2,
+            lambda c: (c[0] + 1, c[1] @ w, c[2] - abs(c[1]).sum()),
+            (0, x, start[0]),
         )
         return total, more, jax.random.key_data(key), w.at[x.argmax(1)].add(x), x.min(0)
 

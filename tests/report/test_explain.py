@@ -27,7 +27,7 @@ def test_the_screen_has_the_forecasts():
     plan = mlp_plan(hardware="v5e")
     text = plan.explain()
     assert "8 x v5e (data=2,model=4)" in text and "forecasts" in text
-    assert f"{format_seconds(plan.step_seconds)} (compute " in text
+    assert f"{format_seconds(plan.step_seconds)} a step" in text
     assert f"{format_seconds(plan.overlapped_seconds)} with full overlap" in text
     assert f"{format_bytes(plan.peak_bytes)} of 15.7 GiB" in text
     assert f"Sent     {format_bytes(plan.wire_bytes)}: model" in text
@@ -38,7 +38,7 @@ def test_the_screen_has_the_forecasts():
 def test_unrolled_layers_fold():
     text = mlp_plan(80).explain()
     assert_one_screen(text)
-    assert re.search(r"80x .* params/layers/\*/up\n", text) and text.count("\n") < 30
+    assert re.search(r"80x .* params/layers/\*/up\n", text) and "layers/79" not in text
 
 
 def test_folding_loses_no_byte():

@@ -1,0 +1,139 @@
+"""What a slow plan would gain without its pins, or on another mesh. Each answer takes a search."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jax.sharding import AbstractMesh
+
+from autopar.cost.hardware import Hardware
+from autopar.cost.machine import Machine
+from autopar.explain import timing
+from autopar.explain.findings import Collective
+from autopar.explain.strategy import Strategy
+from autopar.explain.timing import Timing
+from autopar.explain.waste import Finding
+from autopar.layouts.mesh import MeshShape
+from autopar.layouts.specs import Pin
+from autopar.progress import planning_progress
+from autopar.search import strategies
+from autopar.search.economies import Budget
+from autopar.search.solution import Solution
+from autopar.sizes import format_seconds
+from autopar.spmd.graph import Graph, pin_of
+
+_CLEAR_GAIN = 0.25  # of the step: well beyond the forecast's error
+_LEAST_STEP = 1e-3  # seconds, below which latencies decide and nobody minds
+_MESHES = 2
+
+
+class Problem(NamedTuple):
+    """What was searched."""
+
+    graph: Graph
+    strategy: str
+    hardware: Hardware
+    budget: Budget
+
+
+def alternatives(
+    problem: Problem,
+    times: Timing,
+    parts: dict[str, float],
+    collectives: Sequence[Collective],
+    known: Sequence[Finding],
+) -> list[Finding]:
+    """Only for a plan that wastes much, and that the `known` findings do not account for."""
+    step = sum(parts.values())
+    wasted = sum(parts.get(kind, 0.0) for kind in (timing.WAITING, timing.REPEATED, timing.PADDING))
+    blamed = sum(each.seconds for each in known if each.kind in ("fallback", "pin"))
+    is_real = problem.hardware.platform != "cpu" and step >= _LEAST_STEP
+    if not is_real or wasted - blamed < _CLEAR_GAIN * step:
+        return []
+    tried = [*_unpinned(problem, step), *_remeshed(problem, _costliest(times, collectives), step)]
+    found = [each for each in tried if each.seconds >= _CLEAR_GAIN * step]
+    if not found and (waiting := parts.get(timing.WAITING, 0.0)) > step / 2:
+        text = "each device has too little work to hide what it sends"
+        fix = "Use a larger batch, fewer devices or quicker links."
+        found.append(Finding("communication", text, fix, waiting))
+    return found
+
+
+def _unpinned(problem: Problem, step: float) -> Iterator[Finding]:
+    graph = problem.graph
+    pins = [pinned[0] for node in graph.nodes if (pinned := pin_of(node))]
+    if not pins and problem.strategy == "auto":
+        return
+    program = graph.program.copy()
+    for op in (op for op in program.walk() if "manual" not in op.params):
+        op.result_pin = None
+    boundary = dataclasses.replace(graph.boundary, inputs={}, outputs={})
+    free = Graph(program, boundary, graph.rules, graph.mesh)
+    if solution := _searched(problem._replace(graph=free, strategy="auto")):
+        seconds = solution.totals.seconds
+        text = f"the pins rule out {Strategy(solution.schedule).name}, at {format_seconds(seconds)}"
+        yield Finding("pin", text, "Drop them, and use strategy='auto'.", step - seconds)
+
+
+def _costliest(times: Timing, collectives: Sequence[Collective]) -> dict[str, float]:
+    """For each axis, the time that is sent over it alone or repeated along it."""
+    mesh, cost = times.schedule.mesh, defaultdict[str, float](float)
+    for each in collectives:
+        for axis in each.axes:
+            cost[axis] += each.seconds / len(each.axes)
+    for node in times.seconds:
+        parts = times.parts_of(node)
+        for axis in mesh.wholes(times.idle_axes(node)):
+            cost[axis] += parts[timing.REPEATED]
+    return cost
+
+
+def _remeshed(problem: Problem, cost: dict[str, float], step: float) -> Iterator[Finding]:
+    """The costliest axis hands its devices to another: all but one host's, or all."""
+    graph, mesh = problem.graph, problem.graph.mesh
+    if len(mesh) < 2 or any(node.op.origin.manual for node in graph.nodes):
+        return
+    worst, *_, taker = sorted(mesh, key=lambda axis: -cost[axis])
+    sizes = (math.gcd(mesh[worst], problem.hardware.island_size), math.gcd(mesh[worst], 2), 1)
+    tried = []
+    for size in [size for size in dict.fromkeys(sizes) if size < mesh[worst]][:_MESHES]:
+        shape = MeshShape({**mesh, worst: size, taker: mesh[taker] * mesh[worst] // size})
+        if (other := _on(graph, shape)) and (solution := _searched(problem._replace(graph=other))):
+            tried.append((solution.totals.seconds, str(shape)))
+    if tried:
+        seconds, better = min(tried)
+        text = f"{worst}={mesh[worst]} is too large for this step, or for the links that it spans"
+        yield Finding("mesh", text, f"Use the mesh {better}.", step - seconds)
+
+
+def _on(graph: Graph, shape: MeshShape) -> Graph | None:
+    """None if a pin does not divide its array there."""
+
+    def moved(pin: Pin) -> Pin:
+        dims = (axes and tuple(axis for axis in axes if shape[axis] > 1) for axes in pin.dims)
+        return dataclasses.replace(pin, dims=tuple(dims))
+
+    program, old = graph.program.copy(), graph.boundary
+    for op in program.walk():
+        op.result_pin = op.result_pin and moved(op.result_pin)
+    inputs, outputs = ({at: moved(pin) for at, pin in x.items()} for x in (old.inputs, old.outputs))
+    boundary = dataclasses.replace(old, inputs=inputs, outputs=outputs)
+    new = Graph(program, boundary, graph.rules, shape)
+    for node in new.nodes:
+        value = (node.op.operands if node.op.operand_pin else node.op.results)[:1]
+        if (pinned := pin_of(node)) and pinned[0].layout.fault(value[0].shape, shape):
+            return None
+    return new
+
+
+def _searched(problem: Problem) -> Solution | None:
+    """None if it does not fit."""
+    graph, strategy, hardware, budget = problem
+    machine = Machine(hardware, AbstractMesh(tuple(graph.mesh.values()), tuple(graph.mesh)))
+    with planning_progress() as progress:
+        solution = strategies.choose(strategy, graph, machine, budget, progress, None)
+    return solution if solution.usage.peak <= budget.limit else None

@@ -1,0 +1,165 @@
+"""Tells a step's weights from its batch and its optimizer's state, by how it uses them."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from autopar.cost.memory import Held, Usage
+from autopar.program.ir import Value
+from autopar.spmd.graph import Graph, Node
+
+Dim = tuple[Value, int]
+Role = Literal["weights", "optimizer state", "batch"]
+
+_ALWAYS_LISTED = ("weights", "optimizer state", "gradients", "activations")
+
+
+def is_forward(node: Node) -> bool:
+    return not (node.op.origin.backward or node.op.origin.recomputed)
+
+
+class Anatomy:
+    """Dimensions that ops tie together are one *extent*, such as the batch or the MLP's width."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self._extents = graph, DisjointSet()
+        for node in graph.nodes:
+            for first, *others in _by_factor(node).values():
+                self._extents.add(first)
+                for dim in others:
+                    self._extents.add(dim)
+                    self._extents.merge(first, dim)
+        backward = [x for node in graph.nodes if node.op.origin.backward for x in node.op.operands]
+        self.trains = bool(backward)
+        self._used = self._closure(backward or graph.program.outputs, self._sources)
+        self._late = self._closure(
+            (y for node in graph.nodes if node.op.origin.backward for y in node.op.results),
+            self._sequels,
+        )
+        heavy = (node for node in graph.nodes if node.signature.flops and is_forward(node))
+        self.matmuls = [node for node in heavy if self._late.isdisjoint(node.op.operands)]
+
+    def extent(self, value: Value, dim: int) -> Dim:
+        self._extents.add((value, dim))
+        found: Dim = self._extents[value, dim]
+        return found
+
+    def extents(self, value: Value) -> list[Dim]:
+        return [self.extent(value, dim) for dim in range(value.ndim)]
+
+    @functools.cached_property
+    def batch(self) -> Dim | None:
+        """The arguments' dimension that most of the work carries through to its results."""
+        work: Counter[Dim] = Counter()
+        for node in self.matmuls:
+            factors, flops = node.signature.factors, round(node.signature.flops * node.trips)
+            found = _by_factor(node).items()
+            summed = {self.extent(*dims[0]) for at, dims in found if factors[at].split.reduction}
+            work.update(dict.fromkeys(set(self.extents(node.op.results[0])) - summed, flops))
+        dims = [(x, dim) for x in self.graph.program.inputs for dim in range(x.ndim)]
+        best = max(dims, key=lambda at: (work[self.extent(*at)], -at[1]), default=None)
+        return best if best and work[self.extent(*best)] else None
+
+    @functools.cached_property
+    def roles(self) -> dict[Value, Role]:
+        """Of the arguments. Whatever the gradients do not need belongs to the optimizer."""
+
+        def role(x: Value) -> Role:
+            if self.has_batch(x) or not self.matmuls:
+                return "batch"
+            if self.trains and x not in self._used:
+                return "optimizer state"
+            is_number = getattr(x.dtype, "kind", "u") in "fVc" or x.itemsize == 1
+            return "weights" if is_number else "batch"
+
+        return {x: role(x) for x in self.graph.program.inputs}
+
+    def has_batch(self, value: Value) -> bool:
+        return self.batch is not None and self.extent(*self.batch) in self.extents(value)
+
+    def arguments(self, role: Role) -> list[Value]:
+        return [x for x, own in self.roles.items() if own == role]
+
+    @functools.cached_property
+    def tokens(self) -> tuple[int, int] | None:
+        """Rows and tokens in a row, if the batch has the look of token ids."""
+        ids = (x for x in self.arguments("batch") if getattr(x.dtype, "kind", "") in "iu")
+        shapes = Counter(x.shape for x in ids if x.ndim == 2 and self.has_batch(x))
+        return next(((rows, length) for (rows, length), _ in shapes.most_common(1)), None)
+
+    def is_weight(self, value: Value) -> bool:
+        """A weight, or a cast or a slice of one."""
+        return value in self._of_weights
+
+    def is_gradient(self, value: Value) -> bool:
+        """Of a weight, or what an optimizer makes of it."""
+        is_late = value in self._late and value in self._of_data
+        return is_late and self.data_extents.isdisjoint(self.extents(value))
+
+    def memory(self, usage: Usage) -> dict[str, int]:
+        """The peak, by what it is for."""
+        sizes: Counter[str] = Counter(dict.fromkeys(_ALWAYS_LISTED, 0))
+        for held in usage.at_peak:
+            sizes[self._held_as(held)] += held.bytes
+        return dict(sizes)
+
+    def _held_as(self, held: Held) -> str:
+        value = held.buffer.value
+        if held.kind == "arguments":
+            return self.roles[value]
+        if held.kind in ("results", "compiler's copies"):
+            return "gradients" if self.is_gradient(value) and held.kind == "results" else held.kind
+        if self.is_weight(value):
+            return "copies of weights"
+        return "gradients" if self.is_gradient(value) else "activations"
+
+    @functools.cached_property
+    def _of_data(self) -> set[Value]:
+        return self._closure(filter(self.has_batch, self.graph.program.inputs), self._sequels)
+
+    @functools.cached_property
+    def _of_weights(self) -> set[Value]:
+        found = self._closure(self.arguments("weights"), self._sequels) - self._of_data
+        return {x for x in found if not self.has_batch(x)}
+
+    @functools.cached_property
+    def data_extents(self) -> set[Dim]:
+        """The batch and the sequence: those of the data that no matmul's weight has."""
+        weights = (x for node in self.matmuls for x in node.op.operands if self.is_weight(x))
+        own = {extent for x in weights for extent in self.extents(x)}
+        data = filter(self.has_batch, self.graph.program.inputs)
+        return {extent for x in data for extent in self.extents(x)} - own
+
+    def _sources(self, value: Value) -> Iterable[Value]:
+        maker = self.graph.made_by[value].node
+        return () if maker.role == "argument" else maker.op.operands
+
+    def _sequels(self, value: Value) -> Iterable[Value]:
+        users = (user for user, _ in self.graph.used_by[value] if user.role != "argument")
+        return (y for user in users for y in user.op.results)
+
+    @staticmethod
+    def _closure(start: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
+        found = set(start)
+        pending = list(found)
+        while pending:
+            new = set(step(pending.pop())) - found
+            found |= new
+            pending += new
+        return found
+
+
+def _by_factor(node: Node) -> dict[int, list[Dim]]:
+    """A dimension that is made of several factors goes with the major one."""
+    found: dict[int, list[Dim]] = {}
+    arrays = (*node.signature.operands, *node.signature.results)
+    for value, dims in zip((*node.op.operands, *node.op.results), arrays, strict=True):
+        for dim, factors in enumerate(dims):
+            if factors:
+                found.setdefault(factors[0], []).append((value, dim))
+    return found

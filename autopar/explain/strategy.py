@@ -1,0 +1,129 @@
+"""Names what each mesh axis does, and what each collective is for, in the field's words."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+
+from autopar.explain.anatomy import Anatomy, Role
+from autopar.explain.pieces import pieces
+from autopar.passes.pipelining.timetable import timetable_of
+from autopar.schedule.ir import Move, Run, Schedule
+from autopar.spmd.graph import Node
+from autopar.spmd.placement import IDLE
+
+DATA, ZERO, FSDP = "data-parallel", "ZeRO-1 data-parallel", "FSDP"
+TENSOR, SEQUENCE, EXPERT = "tensor-parallel", "sequence-parallel", "expert-parallel"
+PIPELINE, MANUAL, SPLIT, REPLICATED = "pipeline", "a shard_map", "split", "replicated"
+RESHARD = "a change of layout"
+
+_WORTH_NAMING = 0.25  # of the work, for an axis's second use
+
+
+class Strategy:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.anatomy = schedule, Anatomy(schedule.graph)
+        self.table = timetable_of(schedule.graph.program)
+
+    @functools.cached_property
+    def uses(self) -> dict[str, list[str]]:
+        """For each axis, its main use first."""
+        return {axis: self._uses_of(axis) for axis in self.schedule.mesh.axes}
+
+    @functools.cached_property
+    def name(self) -> str:
+        mesh, alike = self.schedule.mesh, dict[str, list[str]]()
+        for axis, uses in self.uses.items():
+            both = " and ".join(uses).replace("-parallel and", "- and", uses[-1].count("-parallel"))
+            alike.setdefault(both, []).append(axis)
+        parts = []
+        for use, axes in alike.items():
+            is_whole = set(mesh.parts(mesh.wholes(axes))) == set(axes)
+            names = "+".join(map(str, mesh.wholes(axes) if is_whole else axes))
+            parts.append(f"{use} over {names} ({mesh.ways(tuple(axes))})")
+        count = pieces(self.schedule).micro_batches * (self.table.microbatches if self.table else 1)
+        parts += [f"{count} micro-batches"] * (count > 1)
+        return ", ".join(parts if mesh.axes else ["one device", *parts])
+
+    def purpose(self, sender: Move | Run, axes: tuple[str, ...]) -> str:
+        uses = {use for axis in axes for use in self.uses.get(axis, ())}
+        value = sender.inputs[0].value if sender.inputs else None
+        kind = sender.step.kind if isinstance(sender, Move) else None
+        if value is None or not value.ndim:
+            return "a total over devices, such as the loss"
+        is_sum = kind in ("all-reduce", "reduce-scatter")
+        if self.anatomy.is_weight(value) and not is_sum:
+            if PIPELINE in uses and kind != "all-gather":
+                return "pipeline: deals the layers to their stages"
+            return "FSDP: gathers weights" if kind == "all-gather" else "moves weights to their use"
+        if self.anatomy.is_gradient(value) and self.anatomy.batch:
+            if is_sum:
+                return f"{'FSDP' if FSDP in uses else 'data parallelism'}: sums gradients"
+            if kind == "all-gather" and uses & {ZERO, DATA, FSDP}:
+                return "ZeRO: gathers the updated weights"
+            return "moves gradients to their weights"
+        if PIPELINE in uses:
+            return "pipeline: passes micro-batches on"
+        if EXPERT in uses and not (TENSOR in uses and is_sum):
+            return "expert parallelism: exchanges tokens"
+        if TENSOR in uses:
+            does = "sums partial products" if is_sum else "exchanges activations"
+            return f"tensor parallelism: {does}"
+        if SEQUENCE in uses:
+            return "sequence parallelism: exchanges activations"
+        if isinstance(sender, Run):
+            return f"{sender.op.name} works across devices"
+        return "sums partial results" if is_sum else RESHARD
+
+    def _uses_of(self, axis: str) -> list[str]:
+        if self.table and axis == self.table.axis:
+            return [PIPELINE]
+        work: dict[str, float] = defaultdict(float)
+        for node in self.anatomy.matmuls:
+            work[self._use_at(node, axis)] += node.signature.flops * node.trips
+        if not work:
+            placed = (x for p in self.schedule.placements for x in p.results)
+            return [SPLIT if any(axis in layout.split_axes for layout in placed) else REPLICATED]
+        first, *others = sorted(work, key=lambda use: -work[use])
+        uses = [first, *(use for use in others if work[use] >= _WORTH_NAMING * sum(work.values()))]
+        if uses == [TENSOR] and self._scatters_the_sequence(axis):
+            uses.append(SEQUENCE)
+        return [self._kind_of_data_parallel(axis) if use == DATA else use for use in uses[:2]]
+
+    def _use_at(self, node: Node, axis: str) -> str:
+        anatomy, placement = self.anatomy, self.schedule.placements[node.index]
+        if axis in node.op.origin.manual:
+            return MANUAL
+        if not IDLE < (factor := placement.role(axis)) < len(node.signature.factors):
+            return REPLICATED
+        arrays = zip(node.op.operands, node.signature.operands, strict=True)
+        dims = [(x, d) for x, own in arrays for d, factors in enumerate(own) if factor in factors]
+        if any(anatomy.is_weight(x) for x, _ in dims):
+            in_result = any(factor in factors for factors in node.signature.results[0])
+            return EXPERT if len(dims) > 1 and in_result else TENSOR
+        extents = {anatomy.extent(*dim) for dim in dims}
+        if anatomy.batch and anatomy.extent(*anatomy.batch) in extents:
+            return DATA
+        has_weight = any(map(anatomy.is_weight, node.op.operands))
+        if extents & anatomy.data_extents:
+            return SEQUENCE
+        return DATA if has_weight else TENSOR  # tokens that were sorted, or attention's heads
+
+    def _kind_of_data_parallel(self, axis: str) -> str:
+        def is_split(role: Role) -> bool:
+            own = self.anatomy.arguments(role)
+            split = (x.nbytes for x in own if axis in self.schedule.made(x).split_axes)
+            return 2 * sum(split) > sum(x.nbytes for x in own)
+
+        return FSDP if is_split("weights") else ZERO if is_split("optimizer state") else DATA
+
+    def _scatters_the_sequence(self, axis: str) -> bool:
+        """As Megatron does between its layers."""
+        anatomy = self.anatomy
+        steps = ((move.step, move.inputs[0].value) for move, _ in self.schedule.moves())
+        sequence = anatomy.data_extents - {anatomy.batch and anatomy.extent(*anatomy.batch)}
+        return any(
+            step.kind == "reduce-scatter" and anatomy.extent(x, dim) in sequence
+            for step, x in steps
+            if axis in step.axes and (dim := step.after.dim_of(axis)) is not None
+        )

@@ -1,0 +1,100 @@
+"""When a device computes and when it sends, as two lines of text and as a picture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from autopar.cost.forecast import Span, timeline
+from autopar.program.source import short
+from autopar.report.digest import PlanView
+from autopar.report.markup import Content, Markup, tag
+from autopar.schedule.ir import Block, Run, moves_of, regions_of
+from autopar.sizes import format_seconds
+
+_LANES = ("compute", "links")
+_COLUMNS, _SHADES = 96, np.array(list(" .:+#"))
+_WIDTH, _LABEL, _LANE = 704, 64, 22
+_LOOPS = 2  # whose trips are drawn as well
+
+
+def lines(view: PlanView) -> list[str]:
+    spans = timeline(view.schedule.root, view.schedule, view.machine)
+    if not spans:
+        return []
+    shades = _SHADES[np.ceil(_busy(spans, _COLUMNS).round(2) * (len(_SHADES) - 1)).astype(int)]
+    return [f"  {name:<8}|{''.join(row)}|" for name, row in zip(_LANES, shades, strict=True)]
+
+
+def _busy(spans: Sequence[Span], columns: int) -> np.ndarray:
+    """For each lane, the share of each equal stretch of time in which it is busy."""
+    edges, busy = np.linspace(0, max(x.end for x in spans), columns + 1), np.zeros((2, columns))
+    for span in spans:
+        busy[int(span.on_links)] += span.share * np.diff(edges.clip(span.start, span.end))
+    return (busy / edges[1]).clip(0, 1)
+
+
+def pictures(view: PlanView) -> Content:
+    """The step, and one trip of each of its costliest innermost loops, which are its layers."""
+    whole = timeline(view.schedule.root, view.schedule, view.machine)
+    if not whole:
+        return ""
+    caption = "The whole step. A bar's height is the share of that time in which the lane is busy."
+    loops = sorted(_loops(view), key=lambda loop: -loop[0])[:_LOOPS]
+    trips = (
+        _picture(
+            spans,
+            f"One trip of the {'backward' if run.op.origin.backward else 'forward'} loop at "
+            f"{short(run.op.origin.source)}, {format_seconds(max(x.end for x in spans))} if "
+            "nothing is sent during the trips around it. Point at a bar for its op and line.",
+            named=True,
+        )
+        for _, run, spans in sorted(loops, key=lambda loop: loop[1].op.origin.backward)
+    )
+    return [_picture(whole, caption, named=False), *trips]
+
+
+def _loops(view: PlanView) -> Iterator[tuple[float, Run, list[Span]]]:
+    runs = {id(each): times for each, times in view.schedule.walk()}
+    for each, _ in view.schedule.walk():
+        for block in regions_of(each) if isinstance(each, Run) and each.traits.trips else ():
+            if _is_innermost(block) and (spans := timeline(block, view.schedule, view.machine)):
+                assert isinstance(each, Run)
+                yield max(x.end for x in spans) * runs[id(block.body[-1])], each, spans
+
+
+def _is_innermost(block: Block) -> bool:
+    return not any(isinstance(each, Run) and each.traits.trips for each in block.body)
+
+
+def _picture(spans: Sequence[Span], caption: str, named: bool) -> Markup:
+    room = _WIDTH - _LABEL
+
+    def bar(lane: int, left: float, width: float, share: float, *title: Content) -> Markup:
+        height = (_LANE - 3) * share
+        place = {"x": f"{_LABEL + left:.1f}", "y": f"{(lane + 1) * _LANE - 3 - height:.1f}"}
+        size = {"width": f"{width:.1f}", "height": f"{height:.1f}"}
+        return tag(f"rect.{_LANES[lane]}", *title, **place, **size)
+
+    if named:
+        unit = room / max(x.end for x in spans)
+        bars = [
+            bar(x.on_links, x.start * unit, width - 0.5, x.share, tag("title", _name(x)))
+            for x in spans
+            if (width := (x.end - x.start) * unit) >= 1
+        ]
+    else:
+        busy = _busy(spans, room // 8)
+        bars = [bar(lane, 8 * at, 8, share) for (lane, at), share in np.ndenumerate(busy) if share]
+    names = (tag("text", name, x=0, y=(at + 1) * _LANE - 8) for at, name in enumerate(_LANES))
+    box = {"viewBox": f"0 0 {_WIDTH} {2 * _LANE}", "role": "img", "aria_label": caption}
+    return tag("figure", tag("svg.wide", names, bars, **box), tag("figcaption", caption))
+
+
+def _name(span: Span) -> str:
+    each, seconds = span.instruction, format_seconds(span.end - span.start)
+    if isinstance(each, Run):
+        return f"{each.op.name} at {short(each.op.origin.source)}, {seconds}"
+    moves = (f"{move.step.kind} of {move.inputs[0].value}" for move in moves_of(each))
+    return f"{next(moves, 'a barrier')}, {seconds}"
