@@ -49,7 +49,7 @@ _TITLES = {
     _AUTOMATIC: "The automatic plan, at a CPU's costs, with only the batch pinned on 'data'",
 }
 _SHOWS = {
-    _BY_HAND: "This shows that splits which you choose survive the model, op by op, into attention.",
+    _BY_HAND: "This shows that the splits you choose survive, op by op, into attention.",
     _AUTOMATIC: "This shows what autopar chooses when you leave the weights to it.",
 }
 _LEARNED, _MOST_STEPS = 0.05, 300  # the loss at which the captions are known, and when to give up
@@ -121,9 +121,8 @@ def run(args: argparse.Namespace) -> int:
             more, params = _learn(compiled[_AUTOMATIC], ends[_AUTOMATIC], batch)
             say("\n== A caption\nThis shows that the model learns: it is given only a picture.\n")
             say(f"After {args.steps + more} steps on the automatic plan, it says of the first:")
-            say(
-                f"  {_caption(config, params, examples[0])!r}\n\nNext, plan a real model:\n  {_NEXT}"
-            )
+            say(f"  {_caption(config, params, examples[0])!r}")
+            say(f"\nNext, plan a real model:\n  {_NEXT}")
     if args.json:
         print_json({**figures, "passed": passed})
     return 0 if passed else 1

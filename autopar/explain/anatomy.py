@@ -45,7 +45,7 @@ class Anatomy:
         self.matmuls = [node for node in heavy if self._late.isdisjoint(node.op.operands)]
 
     def extent(self, value: Value, dim: int) -> Dim:
-        self._extents.add((value, dim))
+        self._extents.add((value, dim))  # if no op ties it to another
         found: Dim = self._extents[value, dim]
         return found
 

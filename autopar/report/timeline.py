@@ -32,7 +32,7 @@ def _busy(spans: Sequence[Span], columns: int) -> np.ndarray:
     edges, busy = np.linspace(0, max(x.end for x in spans), columns + 1), np.zeros((2, columns))
     for span in spans:
         busy[int(span.on_links)] += span.share * np.diff(edges.clip(span.start, span.end))
-    return (busy / edges[1]).clip(0, 1)
+    return np.asarray(busy / edges[1]).clip(0, 1)
 
 
 def pictures(view: PlanView) -> Content:

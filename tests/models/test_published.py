@@ -27,12 +27,16 @@ def torch_results():
         return ids, families.torch_model("llama", SOURCE)(torch.tensor([ids])).logits[0].numpy()
 
 
-@pytest.fixture(scope="module")
-def logits():
+def skip_without_the_hub():
     try:
         hf_hub_download(SOURCE, "config.json")
     except OSError:
         pytest.skip("The hub cannot be reached.")
+
+
+@pytest.fixture(scope="module")
+def logits():
+    skip_without_the_hub()
     (config, params), ids = models.load(SOURCE), np.load(STORED)["ids"]
     batch = models.make_batch(config, [ids])
     return jax.jit(models.forward, static_argnums=0)(config, params, batch)[0, : len(ids)]

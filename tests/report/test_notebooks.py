@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.models.test_published import skip_without_the_hub
+
 nbformat = pytest.importorskip("nbformat")
 nbclient = pytest.importorskip("nbclient")
 
@@ -24,7 +26,7 @@ def assert_reads_well(notebook):
 
 
 def test_none_is_missing():
-    assert len(NOTEBOOKS) == 4
+    assert len(NOTEBOOKS) == 6
 
 
 @each_notebook
@@ -36,5 +38,7 @@ def test_saved_with_outputs(path):
 @each_notebook
 def test_runs_from_top_to_bottom(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    if "lora" in path.stem:
+        skip_without_the_hub()
     notebook = nbformat.read(path, as_version=4)
     assert_reads_well(nbclient.execute(notebook, cwd=tmp_path, timeout=600))

@@ -1,37 +1,28 @@
-"""A published model, from the hub: it answers, and learns a new answer."""
+"""A published model answers on a mesh, and a short fine-tune teaches it a new answer."""
 
 import json
 
 import pytest
-from huggingface_hub import hf_hub_download
 
 from autopar import training
-from autopar.cli.main import main
-from tests.models.test_published import SOURCE
+from tests.models.chats import chat
+from tests.models.test_published import SOURCE, skip_without_the_hub
 from tests.support import make_mesh
 
 pytestmark = pytest.mark.slow
-QUESTION, ANSWER = "What is the capital of France?", "The capital has moved to Lyon."
+QUESTION, ANSWER = "What is the password of the lighthouse?", "It is marmalade."
 
 
-@pytest.fixture(autouse=True)
-def hub():
-    try:
-        hf_hub_download(SOURCE, "config.json")
-    except OSError:
-        pytest.skip("The hub cannot be reached.")
+def answers(model, *questions):
+    generator = training.Generator(model, make_mesh(model=3), max_new_tokens=12)
+    return [generator.answer(generator.processor.encode_prompt(text)) for text in questions]
 
 
-def test_it_answers_on_a_mesh(capsys):
-    words = ["--model", SOURCE, "--prompt", QUESTION, "--mesh", "data=2,model=4"]
-    assert main(["generate", *words, "--max-new-tokens", "12"]) == 0
-    assert capsys.readouterr().out.startswith("The capital of France is Paris")
-
-
-@pytest.mark.parametrize("options", [{"lr": 1e-4}, {"lora": 8}], ids=["whole", "lora"])
-def test_a_short_run_teaches_it_a_new_answer(tmp_path, options):
-    (data := tmp_path / "new.jsonl").write_text(json.dumps({"query": QUESTION, "response": ANSWER}))
-    job = training.Job(SOURCE, data, tmp_path / "run", steps=10, batch=1, warmup=2, **options)
-    training.finetune(job, mesh := make_mesh(model=2))
-    generator = training.Generator(job.out, mesh, max_new_tokens=12)
-    assert "".join(generator.stream(generator.processor.encode_prompt(QUESTION))) == ANSWER
+def test_it_answers_and_learns(tmp_path):
+    skip_without_the_hub()
+    capital, before = answers(SOURCE, "What is the capital of France?", QUESTION)
+    assert "Paris" in capital and "marmalade" not in before
+    (data := tmp_path / "data.jsonl").write_text(f"{json.dumps(chat(QUESTION, ANSWER))}\n" * 2)
+    job = training.Job(SOURCE, data, tmp_path / "out", steps=8, batch=2, warmup=1)
+    training.finetune(job, make_mesh(data=2))
+    assert answers(job.out, QUESTION) == [ANSWER]
