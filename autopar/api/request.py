@@ -53,6 +53,7 @@ from autopar.schedule.passes import build_schedule
 from autopar.search import strategies
 from autopar.search.economies import Budget
 from autopar.search.overlapping import overlapped
+from autopar.search.pipelines import check_is_wanted
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
@@ -193,6 +194,7 @@ class Request:
             with contextlib.suppress(AutoparError):  # the program or its pins have changed
                 decisions = restore(earlier._saved, graph, prepared.fingerprint)
         if decisions:
+            check_is_wanted(settings.pipeline, decisions[0])
             return build_schedule(*decisions, machine.target)
         budget = Budget(self._aim, settings.recompute)
         strategy, pipeline = settings.strategy, settings.pipeline

@@ -31,7 +31,7 @@ from autopar.report import detail, outline, page, screen
 from autopar.report.digest import PlanView
 from autopar.schedule.ir import Run, Schedule
 from autopar.search.economies import Budget
-from autopar.search.strategies import Wanted
+from autopar.search.pipelines import Wanted
 from autopar.sizes import format_bytes, format_seconds
 from autopar.spmd.graph import Graph
 

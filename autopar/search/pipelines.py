@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import Literal
 
 from autopar.cost.forecast import Totals
 from autopar.cost.stages import StageTimes
@@ -33,7 +34,7 @@ from autopar.spmd.graph import Graph
 Solve = Callable[[Graph], Found]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Pipeline:
     """Runs a step's repeated layers as stages over a mesh axis.
 
@@ -55,6 +56,21 @@ class Pipeline:
             count = getattr(self, name)
             if count is not None and (type(count) is not int or count < 1):
                 raise AutoparError(f"{name} must be an int of at least 1, or None, not {count!r}.")
+
+
+Wanted = Pipeline | Literal[False] | None
+
+
+def check_is_wanted(wanted: Wanted, saved: Graph) -> None:
+    table = timetable_of(saved.program)
+    if wanted and saved.mesh.whole[wanted.axis] > 1:
+        asked = dataclasses.asdict(wanted).items()
+        agrees = table and all(value in (None, getattr(table, name)) for name, value in asked)
+    else:
+        agrees = wanted is None or not table
+    if not agrees:
+        has = Pipeline(table.axis, table.microbatches, table.repeats) if table else "no pipeline"
+        raise AutoparError(f"The saved plan has {has}. Drop pipeline={wanted}, or plan again.")
 
 
 def scanned(graph: Graph) -> Graph:

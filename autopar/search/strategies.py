@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 from autopar.cost.machine import Machine
 from autopar.cost.objectives import Time, Traffic
@@ -15,7 +14,7 @@ from autopar.progress import Progress
 from autopar.search.candidates import Candidates
 from autopar.search.economies import Budget, within
 from autopar.search.obstruction import obstructed_axes
-from autopar.search.pipelines import Layers, Pipeline, Solve, as_asked, if_quicker, may_pay, scanned
+from autopar.search.pipelines import Layers, Solve, Wanted, as_asked, if_quicker, may_pay, scanned
 from autopar.search.roles import Roles, any_roles, propagated_roles
 from autopar.search.search import Search
 from autopar.search.solution import Solution, best
@@ -28,7 +27,6 @@ _CLEAR_GAIN = 0.03
 _BEFORE_PIPELINE = ("pad", "regroup")
 
 STRATEGIES = ("auto", "propagate")
-Wanted = Pipeline | Literal[False] | None
 
 
 def choose(

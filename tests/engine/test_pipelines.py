@@ -241,6 +241,9 @@ def test_a_saved_plan_runs_as_it_was(tmp_path):
     plan.save(tmp_path / "plan.json")
     again = checked(gradient_of(), args, mesh, None, plan=ap.load_plan(tmp_path / "plan.json"))
     assert schedule(again) == (4, 4, 2) and again.collectives == plan.collectives
+    for other in (False, TWO):
+        with pytest.raises(ap.AutoparError, match="The saved plan has Pipeline"):
+            planned(gradient_of(), args, other, plan=plan)
 
 
 def test_a_pipeline_can_be_differentiated_from_outside():
