@@ -10,6 +10,8 @@ from typing import Literal
 from scipy.cluster.hierarchy import DisjointSet
 
 from autopar.cost.memory import Held, Usage
+from autopar.explain.pieces import micro_batch_loops
+from autopar.passes.recomputation.layers import first_stack
 from autopar.program.ir import Value
 from autopar.spmd.graph import Graph, Node
 
@@ -34,13 +36,12 @@ class Anatomy:
                 for dim in others:
                     self._extents.add(dim)
                     self._extents.merge(first, dim)
-        backward = [x for node in graph.nodes if node.op.origin.backward for x in node.op.operands]
+        # Not a loop's ports: one over micro-batches has the forward pass in it too.
+        backward = [n.op for n in graph.nodes if n.role == "op" and n.op.origin.backward]
         self.trains = bool(backward)
-        self._used = self._closure(backward or graph.program.outputs, self._sources)
-        self._late = self._closure(
-            (y for node in graph.nodes if node.op.origin.backward for y in node.op.results),
-            self._sequels,
-        )
+        needed = [x for op in backward for x in op.operands] or graph.program.outputs
+        self._used = self._closure(needed, self._sources)
+        self._late = self._closure((y for op in backward for y in op.results), self._sequels)
         heavy = (node for node in graph.nodes if node.signature.flops and is_forward(node))
         self.matmuls = [node for node in heavy if self._late.isdisjoint(node.op.operands)]
 
@@ -61,6 +62,10 @@ class Anatomy:
             found = _by_factor(node).items()
             summed = {self.extent(*dims[0]) for at, dims in found if factors[at].split.reduction}
             work.update(dict.fromkeys(set(self.extents(node.op.results[0])) - summed, flops))
+        # In micro-batches of one row, no matmul has the batch: the loop runs through it.
+        loops = micro_batch_loops(self.graph.program)
+        stacks = (x for op in loops for x in op.operands[first_stack(op) :])
+        work.update({self.extent(x, 0): work.total() for x in stacks})
         dims = [(x, dim) for x in self.graph.program.inputs for dim in range(x.ndim)]
         best = max(dims, key=lambda at: (work[self.extent(*at)], -at[1]), default=None)
         return best if best and work[self.extent(*best)] else None
@@ -78,6 +83,11 @@ class Anatomy:
             return "weights" if is_number else "batch"
 
         return {x: role(x) for x in self.graph.program.inputs}
+
+    @property
+    def has_one_row(self) -> bool:
+        """Then what looks like the batch is that row's sequence."""
+        return self.batch is not None and self.batch[0].shape[: self.batch[1]] == (1,)
 
     def has_batch(self, value: Value) -> bool:
         return self.batch is not None and self.extent(*self.batch) in self.extents(value)

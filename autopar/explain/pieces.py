@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
+from autopar.program.ir import Op, Program
 from autopar.schedule.ir import Schedule
 
 
@@ -14,10 +16,13 @@ class Pieces(NamedTuple):
 
 
 def pieces(schedule: Schedule) -> Pieces:
-    micro_batches, chunks = 1, Counter[str]()
-    for op in schedule.graph.program.walk():
-        if op.params.get("pieces") == "micro-batches":
-            micro_batches *= op.params["length"]
-        elif op.params.get("pieces") == "chunks":
+    program, chunks = schedule.graph.program, Counter[str]()
+    for op in program.walk():
+        if op.params.get("pieces") == "chunks":
             chunks[op.origin.source] = max(chunks[op.origin.source], op.params["length"])
+    micro_batches = math.prod(op.params["length"] for op in micro_batch_loops(program))
     return Pieces(micro_batches, dict(chunks.most_common()))
+
+
+def micro_batch_loops(program: Program) -> list[Op]:
+    return [op for op in program.walk() if op.params.get("pieces") == "micro-batches"]

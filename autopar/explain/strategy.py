@@ -79,8 +79,13 @@ class Strategy:
         if self.table and axis == self.table.axis:
             return [PIPELINE]
         work: dict[str, float] = defaultdict(float)
+        with_weights = set()
         for node in self.anatomy.matmuls:
-            work[self._use_at(node, axis)] += node.signature.flops * node.trips
+            work[use := self._use_at(node, axis)] += node.signature.flops * node.trips
+            if any(map(self.anatomy.is_weight, node.op.operands)):
+                with_weights.add(use)
+        if with_weights and TENSOR not in with_weights:
+            work.pop(TENSOR, None)  # attention may be split by heads under any strategy
         if not work:
             placed = (x for p in self.schedule.placements for x in p.results)
             return [SPLIT if any(axis in layout.split_axes for layout in placed) else REPLICATED]
@@ -103,7 +108,7 @@ class Strategy:
             return EXPERT if len(dims) > 1 and in_result else TENSOR
         extents = {anatomy.extent(*dim) for dim in dims}
         if anatomy.batch and anatomy.extent(*anatomy.batch) in extents:
-            return DATA
+            return SEQUENCE if anatomy.has_one_row else DATA
         has_weight = any(map(anatomy.is_weight, node.op.operands))
         if extents & anatomy.data_extents:
             return SEQUENCE

@@ -110,8 +110,10 @@ def complaint(finding: Finding) -> str:
 
 
 def _rows(view: PlanView) -> int:
-    batch = view.strategy.anatomy.batch
-    return batch[0].shape[batch[1]] if batch else 0
+    anatomy = view.strategy.anatomy
+    if anatomy.batch is None or anatomy.has_one_row:
+        return int(anatomy.has_one_row)
+    return anatomy.batch[0].shape[anatomy.batch[1]]
 
 
 def _rounded(count: int) -> str:

@@ -76,7 +76,9 @@ def test_the_plan_says_what_flash_attention_would_save(attend, limit):
     assert row["source"].startswith(__file__) and bool(plan.summary()["chunks"]) == bool(limit)
     saved = plan.step_seconds - flash.step_seconds
     assert row["seconds"] - row["flash_seconds"] == pytest.approx(saved, rel=0.2)
-    assert re.search(r"flash_attention at \S*test_limits.py:\d+ would save", plan.explain())
+    assert re.search(r"attention at \S*test_limits.py:\d+ .*\n.*flash_attention", plan.explain())
+    # Also in micro-batches of one row, which the limit brings.
+    assert "a train step of 12.6M parameters, on a batch of 8 rows" in plan.explain()
     assert not flash.summary()["slow_attention"]
 
 

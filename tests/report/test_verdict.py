@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import warnings
 
 import jax
@@ -80,6 +81,21 @@ def test_the_verdict_has_the_model_the_batch_and_the_memory():
     assert sum(figures["time_by_kind"].values()) == pytest.approx(plan.step_seconds)
     assert "Bound by compute" in text and "compute |###" in text
     assert plan.losses  # which still lists every gather
+
+
+def test_micro_batches_change_no_roles():
+    size = scanned.Scanned(2, 256, 1024, 8, vocab=512, batch=256, seq=512)
+    whole = by_recipe("FSDP", size=size)
+    plan = by_recipe("FSDP", size=size, memory_limit=whole.peak_bytes // 8)
+    assert re.fullmatch(rf"{re.escape(whole.strategy_name)}, \d+ micro-batches", plan.strategy_name)
+    for key in ("parameters", "tokens"):
+        assert plan.summary()[key] == whole.summary()[key]
+
+
+def test_one_long_row_is_split_as_a_sequence():
+    size = MODEL._replace(batch=1, seq=131072)
+    step = ap.parallelize(scanned.train_step(), AbstractMesh((8,), ("d",)), (P(), P(None, "d")))
+    assert step.plan(*size.abstract_arguments()).strategy_name == "sequence-parallel over d (8)"
 
 
 def test_experts_and_a_split_sequence():

@@ -131,5 +131,5 @@ def test_the_plan_and_the_error_name_a_mesh_that_divides_the_arguments():
 
     with pytest.raises(ap.AutoparError, match=r"mesh d_outer=3,d=32, since d=96 does not divide"):
         plan(AbstractMesh((96,), ("d",)), 64)
-    assert "the mesh d_outer=3,d=32 could hold" in plan(AbstractMesh((96,), ("d",)), 4).explain()
+    assert "The mesh d_outer=3,d=32 could hold" in plan(AbstractMesh((96,), ("d",)), 4).explain()
     assert "could hold" not in plan(AbstractMesh((3, 32), ("d_outer", "d")), 64).explain()
