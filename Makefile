@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMPILERS := TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu $(VENV)-compilers/bin/python
 
-.PHONY: demo test test-slow test-compilers lint bench bench-compilers docs
+.PHONY: demo test test-slow test-long test-compilers lint bench bench-compilers docs
 
 demo: $(VENV)/core.installed
 	$(BIN)/autopar demo
@@ -14,6 +14,11 @@ test: $(VENV)/dev.installed
 
 test-slow: $(VENV)/dev.installed
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+
+# These kill and restart many training runs, and train a published model, for longer than CI has.
+# Run them after a change to autopar/training.
+test-long: $(VENV)/dev.installed
+	$(BIN)/python -m pytest -n 2 -m long $(ARGS)
 
 # The TPU and GPU compilers take 4 GB, and need no device. They get an environment of their own,
 # since JAX would look for those devices in every other one.

@@ -109,6 +109,7 @@ def test_a_snapshot_still_matches(monkeypatch):
     ap.testing.assert_snapshot(surface.mlp_plan(), RELEASED / "snapshot.txt")
 
 
+@pytest.mark.slow
 def test_a_run_resumes_as_it_would_have_in_the_release(tmp_path):
     def figures(path):
         lines = map(json.loads, path.read_text().splitlines())

@@ -93,6 +93,7 @@ def test_plan_forecasts_the_step_that_finetune_runs(autopar):
 
 
 @pytest.mark.parametrize("options", ["", "--lora 2 --grad-accum 2"])
+@pytest.mark.slow
 def test_plan_takes_a_models_folder_and_agrees_with_a_dry_run(autopar, options):
     chats.make_folder(Path("model"), "llama")
     Path("data.jsonl").write_text(f"{json.dumps(chats.chat('Q' * 20))}\n" * 4)
@@ -154,6 +155,7 @@ def test_calibration_turns_times_into_the_cost_models_rates(monkeypatch):
 
 
 @pytest.mark.filterwarnings("default::autopar.AutoparWarning")
+@pytest.mark.slow
 def test_demo_without_the_rule_for_expand(autopar):
     code, out, _ = autopar("demo --without-rule expand")
     assert code == 1 and out.count("\n== ") == 1  # it stops before the second plan, and training

@@ -73,6 +73,7 @@ def test_equals_brute_force_on_small_graphs(fn, shapes, sizes, in_specs, out_spe
 
 
 @pytest.mark.parametrize("recipe", ["ZeRO-1", "FSDP + tensor"])
+@pytest.mark.slow
 def test_honours_pins_and_is_no_worse_than_propagation(recipe):
     specs = WIDE.specs(GRID, RECIPES[recipe])
     auto, carried = (plan_decoder(WIDE, in_specs=specs, strategy=s) for s in ("auto", "propagate"))
@@ -80,6 +81,7 @@ def test_honours_pins_and_is_no_worse_than_propagation(recipe):
     assert auto.step_seconds <= carried.step_seconds
 
 
+@pytest.mark.slow
 def test_the_shapes_decide_between_data_and_tensor_parallelism():
     many_tokens = plan_decoder(WIDE._replace(batch=512))
     assert not [c for c in many_tokens.collectives if "[512,512," in c.value]
@@ -124,6 +126,7 @@ def test_one_long_sequence_is_split():
     assert peaks[1] < 0.3 * peaks[0]
 
 
+@pytest.mark.slow
 def test_limits_are_met_and_cost_time():
     loose, tightest = plan_decoder(WIDE), plan_decoder(WIDE, memory_limit="min")
     assert tightest.peak_bytes < 0.85 * loose.peak_bytes
@@ -159,6 +162,7 @@ def test_fsdp_frees_gathered_weights_under_a_limit():
     assert not any(map(difference, freed(weights, x), jax.jit(fn)(weights, x)))
 
 
+@pytest.mark.slow
 def test_forecasts_match_the_compiled_program():
     model, mesh = WIDE._replace(layers=1), make_mesh(data=2, model=4)
     step = ap.parallelize(train_step(), mesh, hardware="h100", donate_argnums=0)
@@ -167,6 +171,7 @@ def test_forecasts_match_the_compiled_program():
     assert plan.peak_bytes == pytest.approx(held_bytes(lowered), rel=0.2)
 
 
+@pytest.mark.slow
 def test_repeated_layers_fold_into_the_same_decisions():
     graphs = [plan_decoder(WIDE._replace(layers=n))._schedule.graph for n in (4, 8)]
     few, many = (max(fold(graph, any_roles(graph))) for graph in graphs)
@@ -220,6 +225,7 @@ def test_fake_devices_are_detected():
     assert Machine(ap.Hardware.detect(mesh), mesh).hardware.name == "cpu"
 
 
+@pytest.mark.slow
 def test_every_process_finds_the_same_plan(tmp_path):
     script = (
         "import sys; from tests.engine.test_auto import *;"

@@ -100,6 +100,7 @@ def test_what_idle_stages_make_of_zeros_reaches_no_result():
 
 @pytest.mark.parametrize("stacked", [True, False], ids=["scanned", "unrolled"])
 @pytest.mark.parametrize("recomputing", ["checkpoint", "planner", "no"])
+@pytest.mark.slow
 def test_dropout(stacked, recomputing):
     def loss(params, x, key):
         def layer(x, sliced):
@@ -127,11 +128,13 @@ def test_unrolled_layers_whose_input_needs_no_gradient():
 
 
 @pytest.mark.parametrize("layers", [2, 3])
+@pytest.mark.slow
 def test_an_unrolled_decoder_with_its_optimizer(layers):
     args = decoder.Decoder(layers, 16, 32, 2, 1, 32, 4, 4).arguments()
     assert schedule(checked(decoder.train_step(), args, make_mesh(stage=2), TWO))[0] == layers
 
 
+@pytest.mark.slow
 def test_weights_are_narrowed_before_they_are_gathered_for_both_passes():
     def narrow(x, w):
         x, w = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (x, w))
@@ -159,6 +162,7 @@ def test_inside_the_users_own_accumulation_gradients_are_still_reduced_once():
 
 
 @pytest.mark.parametrize("strategy", ["auto", "propagate"])
+@pytest.mark.slow
 def test_with_fsdp_tensor_and_sequence_parallelism(strategy):
     def pinned(x, w):
         return lax.with_sharding_constraint(block(x, w), P(("stage", "data"), "model"))
@@ -211,6 +215,7 @@ def test_the_forecasts_count_the_bubble_and_what_is_in_flight():
         assert kept < plan.memory_by_kind["activations"] < 1.1 * plain.peak_bytes
 
 
+@pytest.mark.slow
 def test_the_planner_takes_one_only_where_the_network_is_slow():
     args, step = pipelines.LLAMA_70B.abstract_arguments(), scanned.train_step()
     slow, forbidden, quick = (
@@ -226,6 +231,7 @@ def test_the_planner_takes_one_only_where_the_network_is_slow():
     assert schedule(forbidden) is None and schedule(quick) is None
 
 
+@pytest.mark.slow
 def test_suggest_mesh_tries_a_stage_axis():
     args = scanned.Scanned(8, 4096, 16384, 32, batch=64, seq=256).abstract_arguments()
     options = {"hardware": pipelines.ETHERNET, "donate_argnums": 0}

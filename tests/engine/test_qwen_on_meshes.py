@@ -35,6 +35,7 @@ def abstract_step(preset, rows, seq, patches, **options):
     ("data", "model", "strategy"),
     [(8, 1, "propagate"), (2, 4, "propagate"), (4, 2, "propagate"), (2, 4, "auto")],
 )
+@pytest.mark.slow
 def test_logits_loss_and_gradients_match_the_reference(data, model, strategy):
     config, params = qwen.load(TINY)
     batch, want = qwen.make_batch(config, **reference_inputs(), rows=max(data, 4)), reference()
@@ -85,6 +86,7 @@ def test_both_axes_pass_through_expand_into_attention(preset, sizes, shape, opti
         ap.testing.assert_reaches(plan, axis, **CHECK)
 
 
+@pytest.mark.slow
 def test_without_its_rule_the_expand_is_blamed():
     step, args, specs = abstract_step("tiny", 8, 64, 128)
     options = {"in_specs": specs, "strategy": "propagate", "rules": ap.RULES.without("expand")}

@@ -56,6 +56,7 @@ def step_of(loss, mesh=None, **options):
 
 
 @pytest.mark.parametrize("loss", [scanned, unrolled, nested])
+@pytest.mark.slow
 def test_fits_as_compiled_with_the_same_values_and_dropout(loss):
     plain = step_of(loss).plan(*ARGS)
     limit = plain.peak_bytes // 3
@@ -67,6 +68,7 @@ def test_fits_as_compiled_with_the_same_values_and_dropout(loss):
 
 
 @pytest.mark.parametrize("loss", [scanned, unrolled])
+@pytest.mark.slow
 def test_more_memory_buys_a_quicker_step(loss):
     def plan(limit):
         return step_of(loss, AbstractMesh((4,), ("d",)), hardware="cpu", memory_limit=limit).plan(

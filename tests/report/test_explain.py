@@ -47,6 +47,7 @@ def test_folding_loses_no_byte():
     assert len(rows) < 5 and sum(row.bytes for row in rows) == plan.wire_bytes
 
 
+@pytest.mark.slow
 def test_72b_fits_one_screen_with_its_fallbacks():
     config = qwen.preset("72b")
     step = ap.parallelize(

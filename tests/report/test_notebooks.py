@@ -34,8 +34,12 @@ def test_saved_with_outputs(path):
     assert_reads_well(nbformat.read(path, as_version=4))
 
 
-@pytest.mark.slow
-@each_notebook
+def marked(path):
+    mark = pytest.mark.long if "lora" in path.stem else pytest.mark.slow
+    return pytest.param(path, marks=mark, id=path.stem)
+
+
+@pytest.mark.parametrize("path", [marked(path) for path in NOTEBOOKS])
 def test_runs_from_top_to_bottom(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     if "lora" in path.stem:

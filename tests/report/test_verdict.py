@@ -136,6 +136,7 @@ def test_a_pin_that_gathers_the_batch():
     assert "<mark>" in plan.html()
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_across_hosts():
     size = MODEL._replace(kv_heads=32, seq=1024)
     plan = by_recipe("FSDP + tensor", data=2, model=32, size=size)

@@ -46,6 +46,7 @@ def test_it_counts_all_files_and_writes_nothing(job, capsys):
     assert not job.out.exists()
 
 
+@pytest.mark.slow
 def test_advice_on_memory_is_in_the_commands_own_flags(job, capsys):
     job.data.write_text(job.data.read_text() * 10)
     add_record(job, "a" * 400)

@@ -38,7 +38,7 @@ def test_an_example_is_short_and_learns_and_resumes(script, run, tmp_path):
     assert run(tmp_path / "broken", 3) + run(tmp_path / "broken", 20) == unbroken
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_example_has_the_same_losses_on_two_hosts(script, run, start, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     first = start(script, tmp_path / "out", 3).finish().output()

@@ -34,6 +34,7 @@ def terminate_after_step(job, step):
     threading.Thread(target=watch, daemon=True).start()
 
 
+@pytest.mark.slow
 def test_the_tiny_model_learns_a_caption_for_each_picture_across_a_sigterm(tmp_path, capsys):
     job = make_job(tmp_path, batch=4, steps=40, dtype="bfloat16", freeze_vision=True)
     mesh = make_mesh(data=2)
@@ -81,6 +82,7 @@ def test_the_tiny_model_learns_a_caption_for_each_picture_across_a_sigterm(tmp_p
     assert files(job) == written
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_stops_the_run_and_saves_nothing(job):
     """The weights are sound, so only the guard on the loss can tell."""
     settings = json.loads((job.model / "preprocessor_config.json").read_text())
@@ -91,7 +93,7 @@ def test_a_non_finite_loss_stops_the_run_and_saves_nothing(job):
     assert not saved_steps(job) and not metrics(job)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_faults_leave_the_last_good_checkpoint_and_the_run_goes_on_from_it(tmp_path, caplog):
     job, mesh = make_job(tmp_path, steps=2, batch=2, checkpoint_every=1), make_mesh(data=2)
     training.finetune(job, mesh)
@@ -123,7 +125,7 @@ def test_faults_leave_the_last_good_checkpoint_and_the_run_goes_on_from_it(tmp_p
     np.testing.assert_allclose(losses(job), plain_losses(job, 4), rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_200_pictures_of_different_sizes_compile_a_handful_of_steps(job, caplog):
     rng, lines = np.random.default_rng(0), []
     for number in range(200):
@@ -139,7 +141,7 @@ def test_200_pictures_of_different_sizes_compile_a_handful_of_steps(job, caplog)
     assert sum(line["labels"] for line in metrics(job)) == sum(len(f"{n}.") for n in range(200))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_transformers_loads_the_result_and_has_the_next_steps_loss(job):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     job, mesh = replace(job, steps=2, batch=4), make_mesh(data=2, model=4)

@@ -32,6 +32,7 @@ def test_the_base_weights_are_bfloat16_and_have_no_optimizer_state():
     assert sizes["optimizer"] == 2 * sizes["adapter"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_logged_resumed_and_exported(tmp_path, capsys):
     job = make_job(tmp_path, lora=4, batch=4, steps=None, epochs=2, lr=0.01, tensorboard=True)
     job, mesh = replace(job, eval_data=job.data, eval_every=1, keep=3), make_mesh(data=2)
@@ -62,7 +63,7 @@ def test_a_run_is_evaluated_logged_resumed_and_exported(tmp_path, capsys):
         training.finetune(replace(job, lora=8), mesh)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", families.NAMES)
 def test_peft_computes_with_the_adapter_what_the_merged_model_does(name, tmp_path):
     peft = pytest.importorskip("peft")

@@ -29,7 +29,7 @@ def test_the_rate_warms_up_and_decays_to_a_tenth(job):
     np.testing.assert_allclose(rates, [0.25, 1, 1, 0.55, 0.1, 0.1], rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_no_device_of_a_pod_holds_more_than_a_sliver_of_the_72b_state(job):
     recipe = Recipe(
         qwen.preset("72b"), replace(job, batch=256, merge=4, dtype="bfloat16", hardware="h100")

@@ -33,6 +33,7 @@ def is_saving(job, step):
     return any(job.out.glob(f"checkpoints/step_{step:08}/state/ocdbt.process_1"))
 
 
+@pytest.mark.slow
 def test_a_host_dies_in_a_save_and_one_host_resumes_with_the_losses_of_one_device(start, tmp_path):
     job = make_job(tmp_path, batch=3, merge=2, checkpoint_every=2, steps=100)
     pod = start(*command(job, *POD), own=lambda *_: {}, more_words=by_flags)
@@ -49,7 +50,7 @@ def test_a_host_dies_in_a_save_and_one_host_resumes_with_the_losses_of_one_devic
     np.testing.assert_allclose(losses(job), wanted, **CLOSE)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_kills_at_many_moments_change_no_loss(start, tmp_path):
     job = make_job(tmp_path, batch=4, steps=16, checkpoint_every=2)
     unbroken = replace(job, out=tmp_path / "unbroken", checkpoint_every=100)
@@ -86,7 +87,7 @@ def test_kills_at_many_moments_change_no_loss(start, tmp_path):
     assert weights[0] == weights[1]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_hosts_as_two_stages_hand_over_to_one_without_a_pipeline(start, tmp_path):
     job = make_job(tmp_path, batch=4, steps=3, eval_fraction=0.25)
     pod = start(*command(job, "--fake-devices", 2, "--mesh", "stage=2,data=2")).finish()
@@ -97,7 +98,7 @@ def test_two_hosts_as_two_stages_hand_over_to_one_without_a_pipeline(start, tmp_
     assert len(losses(job)) == 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_host_hands_over_to_two_that_share_their_rows(start, tmp_path):
     job = make_job(tmp_path, batch=4, steps=2)
     training.finetune(job, make_mesh(data=4, model=2))
@@ -112,7 +113,7 @@ def test_one_host_hands_over_to_two_that_share_their_rows(start, tmp_path):
     assert one.output().strip() in two.output(0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -145,7 +146,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_full_disk_stops_both_hosts_and_loses_no_checkpoint(start, job, small_disk):
     job = replace(job, out=small_disk, batch=4, checkpoint_every=1)
     pod = start(*command(job, *POD)).finish(2, 2)

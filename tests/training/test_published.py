@@ -9,7 +9,7 @@ from tests.models.chats import chat
 from tests.models.test_published import SOURCE, skip_without_the_hub
 from tests.support import make_mesh
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 QUESTION, ANSWER = "What is the password of the lighthouse?", "It is marmalade."
 
 
