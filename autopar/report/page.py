@@ -117,13 +117,13 @@ class _Report:
             tag(
                 "tr",
                 (figure(format_seconds(x) if x else "", x) for x in (compute, links)),
-                tag("td", op),
-                tag("td", short(source)),
+                tag("td.word", op),
+                tag("td.word", short(source)),
             )
             for op, source, compute, links in view.timing.lines(view.collectives)[:_LINES]
         )
         listing = table(("compute", "links", "op", "line"), rows, figures=2)
-        sides = tag("div.sides", tag("section", drawn), tag("div", listing))
+        sides = tag("div.sides", tag("section", drawn), tag("div.scroll", listing))
         return _section("Where the time goes", tag("p", f"In all, {verdict.lanes(view)}."), sides)
 
     def _devices(self) -> Content:

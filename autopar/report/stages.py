@@ -92,7 +92,7 @@ def picture(view: PlanView) -> Content:
     )
     box = "one micro-batch" if run == 1 else f"all {table.microbatches} micro-batches"
     caption = (
-        f"A {described(view)}. Ticks run across, the backward pass's in the darker shade. A box is "
+        f"A {described(view)}. Ticks run across, the backward pass's in the full shade. A box is "
         f"{box} in {count_of(table.group, 'layer')}, and the gaps are the bubble."
     )
     return tag("figure", drawing, tag("figcaption", caption))
