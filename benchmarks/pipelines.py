@@ -45,7 +45,7 @@ def chosen_by_the_planner(_: object) -> None:
         found = plans[None].summary()["pipeline"]
         row(
             name,
-            "{stages} stages, {microbatches} micro-batches, {repeats} repeats".format(**found)
+            "{stages} stages, {microbatches} micro-batches, {schedule}".format(**found)
             if found
             else "none",
             *(f"{plans[pipeline].step_seconds:.1f} s" for pipeline in (None, False)),
