@@ -188,7 +188,8 @@ class Plan:
             "recomputed_seconds": sum(row.seconds for row in self.recomputed),
             "micro_batches": cut.micro_batches,
             "chunks": cut.chunks,
-            "pipeline": table and {**table._asdict(), "bubble": table.bubble},
+            "pipeline": table
+            and {**table._asdict(), "schedule": table.schedule, "bubble": table.bubble},
             "slow_attention": [row._asdict() for row in slow],
             "wire_bytes": self.wire_bytes,
             "bytes_by_axis": self.bytes_by_axis,

@@ -266,7 +266,8 @@ def test_the_reports_name_the_schedule_and_draw_it():
     assert f"{words}; bubble 20%" in plan.explain()
     assert re.search(r"stage 0 +0101\. \| \.0101.*\n.*stage 1 +\.0101 \| 0101\.", plan.explain())
     assert words in plan.html() and len(re.findall(r'<rect class="\w+ward', plan.html())) == 16
-    assert json.loads(json.dumps(plan.summary()))["pipeline"]["bubble"] == pytest.approx(0.2)
+    figures = json.loads(json.dumps(plan.summary()))["pipeline"]
+    assert (figures["schedule"], figures["bubble"]) == ("circular", pytest.approx(0.2))
 
 
 def batch_norm(x, w):
