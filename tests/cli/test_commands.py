@@ -83,6 +83,7 @@ def test_check_qwen(autopar):
     assert (code, verdicts) == (0, {"data": True, "model": True})
 
 
+@pytest.mark.slow
 def test_plan_forecasts_the_step_that_finetune_runs(autopar):
     line = "plan qwen2-vl-tiny --mesh data=2 --hardware cpu --batch 3 --seq 64 --patches 16 --json"
     figures = json.loads(autopar(line).out)

@@ -16,11 +16,13 @@ POD = AbstractMesh((8,), ("d",))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_a_binding_limit_holds_as_compiled(name):
     step, args, limit = limited(name, make_mesh(a=2, b=4))
     assert held_bytes(step.lower(*args)) <= limit
 
 
+@pytest.mark.slow
 def test_a_limit_that_only_the_forecast_meets_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "_compiled_bytes", lambda made: 100 * made.plan.peak_bytes)
     step, args, _ = limited("mlp", make_mesh(d=8))
@@ -41,6 +43,7 @@ def test_chunks_keep_the_values_and_are_reported():
     assert f"{count} chunks at" in plan.html()
 
 
+@pytest.mark.slow
 def test_micro_batches_keep_the_values_and_are_reported():
     args = [floats(16, 9)] * 4, floats(64, 16, 16)
     gradient, mesh = jax.value_and_grad(PROGRAMS["spectral"][0]), make_mesh(d=4)

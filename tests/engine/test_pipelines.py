@@ -70,6 +70,7 @@ def test_values_and_gradients(layers, stages, count, repeats):
     assert schedule(plan) == (layers, count, repeats)
 
 
+@pytest.mark.slow
 def test_all_that_a_scan_can_carry_read_and_stack():
     def loss(params, shared, x, lengths, key):
         def layer(carry, sliced):
@@ -241,6 +242,7 @@ def test_suggest_mesh_tries_a_stage_axis():
     assert schedule(found[0].plan)
 
 
+@pytest.mark.slow
 def test_a_saved_plan_runs_as_it_was(tmp_path):
     mesh, args = make_mesh(stage=2), (weights(4, stacked=False), batch())
     plan = ap.parallelize(gradient_of(), mesh, pipeline=ap.Pipeline("stage", 4, 2)).plan(*args)
@@ -252,6 +254,7 @@ def test_a_saved_plan_runs_as_it_was(tmp_path):
             planned(gradient_of(), args, other, plan=plan)
 
 
+@pytest.mark.slow
 def test_a_pipeline_can_be_differentiated_from_outside():
     loss, args = gradient_of(differentiate=lambda loss: loss), (weights(4), batch())
     staged = ap.parallelize(loss, make_mesh(stage=2), pipeline=ap.Pipeline("stage", 2, 2))

@@ -119,6 +119,7 @@ def test_bad_shardings_are_named(tiny):
             qwen.load(TINY, shardings=shardings)
 
 
+@pytest.mark.slow
 def test_two_processes_load_their_shards_and_save_together(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -91,7 +91,7 @@ def test_blocks_are_on_the_devices_where_jax_puts_them(spec):
 # Clicks as a reader would, and leaves what it saw in the page.
 VISITOR = """<script>
 const [first, second] = document.querySelectorAll(".autopar");
-const table = second.querySelector(".scroll table");
+const table = second.querySelector(":not(.sides) > .scroll table");
 const sent = () => [...table.tBodies[0].rows].map((row) => Number(row.cells[1].dataset.value));
 const shown = (report) =>
   [...report.querySelectorAll(".maps figure")].map((f) => f.checkVisibility());

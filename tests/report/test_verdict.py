@@ -83,6 +83,7 @@ def test_the_verdict_has_the_model_the_batch_and_the_memory():
     assert plan.losses  # which still lists every gather
 
 
+@pytest.mark.slow
 def test_micro_batches_change_no_roles():
     size = scanned.Scanned(2, 256, 1024, 8, vocab=512, batch=256, seq=512)
     whole = by_recipe("FSDP", size=size)

@@ -27,6 +27,7 @@ def add_record(job, answer, **fields):
         file.write(json.dumps({"messages": turns, **fields}) + "\n")
 
 
+@pytest.mark.slow
 def test_it_counts_all_files_and_writes_nothing(job, capsys):
     processor = models.Processor(job.model, max_pixels=job.max_pixels)
     examples = [processor.encode(record) for record in models.Conversations(job.data)]

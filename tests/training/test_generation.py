@@ -8,6 +8,7 @@ from autopar.models import qwen2_vl as qwen
 from tests.support import make_mesh
 
 
+@pytest.mark.slow
 def test_split_cached_sampling_equals_the_full_forward_pass_on_one_device(job):
     mesh, top_k = make_mesh(data=2, model=4), 3
     generator = training.Generator(job.model, mesh, max_new_tokens=6, top_k=top_k, temperature=5)

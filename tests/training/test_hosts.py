@@ -11,6 +11,7 @@ from autopar import AutoparError, training
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
 
 
+@pytest.mark.slow
 def test_two_slurm_tasks_share_calls_errors_and_saves(start, tmp_path):
     def task(host, address):
         own = {"SLURM_PROCID": str(host), "SLURM_LOCALID": str(host)}
