@@ -36,17 +36,18 @@ def test_logits_loss_and_gradients_match_the_reference(name, strategy):
     shape, apart = {"rows": 4, "sizes": families.sizes(name)}, families.examples(name)
     batch = models.make_batch(config, **families.inputs(name), **shape)
     specs = models.param_specs(config, fsdp="data") if strategy == "propagate" else None
-    step = ap.parallelize(
-        functools.partial(families.everything, config),
-        make_mesh(data=4, model=2),
+    on_mesh = functools.partial(
+        ap.parallelize,
+        mesh=make_mesh(data=4, model=2),
         in_specs=(specs, P("data")),
         strategy=strategy,
         compiler_options={"xla_backend_optimization_level": 0},
     )
-    logits, *rest = step(params, batch)
-    families.assert_matches_reference(name, logits, *rest)
-    _, *rest = step(params, models.pack(config, [apart[:2], apart[2:]], **shape))
-    families.assert_matches_reference(name, logits, *rest)
+    # As two programs: XLA for CPU can deadlock on two independent passes. See docs/limits.md.
+    logits = jax.device_get(on_mesh(functools.partial(models.forward, config))(params, batch))
+    step = on_mesh(functools.partial(families.loss_and_gradients, config))
+    for rows in (batch, models.pack(config, [apart[:2], apart[2:]], **shape)):
+        families.assert_matches_reference(name, logits, *step(params, rows))
     plan = step.plan(params, batch)
     assert not plan.fallbacks
     if config.vision:
