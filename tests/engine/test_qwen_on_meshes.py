@@ -40,19 +40,19 @@ def test_logits_loss_and_gradients_match_the_reference(data, model, strategy):
     config, params = qwen.load(TINY)
     batch, want = qwen.make_batch(config, **reference_inputs(), rows=max(data, 4)), reference()
 
-    def everything(params, batch):
-        loss, grads = jax.value_and_grad(qwen.loss, argnums=1)(config, params, batch)
-        return qwen.forward(config, params, batch), loss, grads
+    def run(fn):
+        specs = qwen.param_specs(config) if strategy == "propagate" else None
+        mesh = make_mesh(data=data, model=model)
+        step = ap.parallelize(fn, mesh, in_specs=(specs, P("data")), strategy=strategy)
+        plan, compiled = step.plan(params, batch), step.lower(params, batch).compile(QUICK_COMPILE)
+        results = compiled(*jax.device_put((params, batch), plan.in_shardings))
+        assert plan.wire_bytes == pytest.approx(sent_bytes(compiled), rel=0.02)
+        ap.testing.assert_reaches(plan, "data", **CHECK)
+        return jax.device_get(results)
 
-    specs = qwen.param_specs(config) if strategy == "propagate" else None
-    step = ap.parallelize(
-        everything,
-        make_mesh(data=data, model=model),
-        in_specs=(specs, P("data")),
-        strategy=strategy,
-    )
-    plan, compiled = step.plan(params, batch), step.lower(params, batch).compile(QUICK_COMPILE)
-    logits, loss, grads = compiled(*jax.device_put((params, batch), plan.in_shardings))
+    # As two programs: XLA for CPU can deadlock on two independent passes. See docs/limits.md.
+    logits = run(lambda params, batch: qwen.forward(config, params, batch))
+    loss, grads = run(jax.value_and_grad(lambda params, batch: qwen.loss(config, params, batch)))
 
     real = want["attention_mask"] == 1
     np.testing.assert_allclose(np.asarray(logits)[:4, :48][real], want["logits"][real], atol=1e-4)
@@ -62,8 +62,6 @@ def test_logits_loss_and_gradients_match_the_reference(data, model, strategy):
     assert len(names) == 7
     for name in names:
         np.testing.assert_allclose(named[name], want[f"grad.{name}"], atol=1e-5, err_msg=name)
-    assert plan.wire_bytes == pytest.approx(sent_bytes(compiled), rel=0.02)
-    ap.testing.assert_reaches(plan, "data", **CHECK)
 
 
 @pytest.mark.parametrize(

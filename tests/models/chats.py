@@ -95,8 +95,9 @@ def write_video(path, frames=40, rate=10):
     import av
 
     with av.open(str(path), "w") as container:
+        container.metadata["title"] = "cafe"
         stream = container.add_stream("mpeg4", rate=rate)
-        stream.width, stream.height = 112, 84
+        stream.codec_context.width, stream.codec_context.height = 112, 84
         for number in range(frames):
             container.mux(stream.encode(av.VideoFrame.from_image(video_frame(number))))
         container.mux(stream.encode())

@@ -116,6 +116,13 @@ def test_far_frames_are_reached_by_seeking(processor, tmp_path):
     assert frame_numbers(encoded(processor, record).videos[0]) == [0, 13, 26, 39]
 
 
+def test_a_title_in_another_encoding_does_no_harm(processor, tmp_path):
+    whole = Path(write_video(tmp_path / "clip.avi")).read_bytes()
+    assert whole.count(b"cafe") == 1
+    record = chat("<video>", videos=[{"bytes": whole.replace(b"cafe", "café".encode("latin-1"))}])
+    assert encoded(processor, record).videos[0].grid == (4, 6, 8)
+
+
 def test_the_ways_to_give_a_video(processor, tmp_path):
     clip, gif = write_video(tmp_path / "clip.mp4"), tmp_path / "clip.gif"
     first, *rest = map(video_frame, range(4))

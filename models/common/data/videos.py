@@ -87,12 +87,14 @@ def _opened(file: Picture) -> Iterator[tuple[Any, Any]]:
     av = optional_import("av", "video")
     if isinstance(file, Image.Image):
         raise AutoparError("A video must be a file or a list of frames, not one picture.")
+    # Before PyAV 19, a title that is not in UTF-8 was an error by default.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             io.BytesIO(file)
             if isinstance(file, bytes)
             else open(os.path.expanduser(file), "rb") as raw,
-            av.open(raw, "r", container_options=_OPTIONS, metadata_errors="replace") as container,
+            av.open(raw, "r", container_options=_OPTIONS, **lenient) as container,
         ):
             if not container.streams.video:
                 raise ValueError("it has no frames")
