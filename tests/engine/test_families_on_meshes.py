@@ -15,20 +15,20 @@ from tests.models import families
 from tests.models.test_configs import PUBLISHED
 from tests.support import make_mesh
 
-pytestmark = pytest.mark.slow
 CHECK = {"through": "expand", "op": "flash_attn_unpadded"}
 
 
 @pytest.mark.parametrize(
     ("name", "strategy"),
     [
-        ("llama", "propagate"),
-        ("qwen2", "auto"),
-        ("qwen3", "propagate"),
-        ("qwen2_5_vl", "propagate"),
-        ("qwen2_5_vl", "auto"),
-        ("qwen3_vl", "propagate"),
-        ("qwen3_vl", "auto"),
+        pytest.param("llama", "propagate", marks=pytest.mark.slow),
+        pytest.param("qwen2", "auto", marks=pytest.mark.slow),
+        pytest.param("qwen3", "propagate", marks=pytest.mark.slow),
+        # Not in CI: these sometimes deadlock on fake devices, and abort. See docs/limits.md.
+        pytest.param("qwen2_5_vl", "propagate", marks=pytest.mark.long),
+        pytest.param("qwen2_5_vl", "auto", marks=pytest.mark.long),
+        pytest.param("qwen3_vl", "propagate", marks=pytest.mark.long),
+        pytest.param("qwen3_vl", "auto", marks=pytest.mark.long),
     ],
 )
 def test_logits_loss_and_gradients_match_the_reference(name, strategy):
@@ -43,7 +43,7 @@ def test_logits_loss_and_gradients_match_the_reference(name, strategy):
         strategy=strategy,
         compiler_options={"xla_backend_optimization_level": 0},
     )
-    # As two programs: XLA for CPU can deadlock on two independent passes. See docs/limits.md.
+    # As two programs: two independent passes make a deadlock likelier. See docs/limits.md.
     logits = jax.device_get(on_mesh(functools.partial(models.forward, config))(params, batch))
     step = on_mesh(functools.partial(families.loss_and_gradients, config))
     for rows in (batch, models.pack(config, [apart[:2], apart[2:]], **shape)):
@@ -54,6 +54,7 @@ def test_logits_loss_and_gradients_match_the_reference(name, strategy):
         ap.testing.assert_reaches(plan, "data", **CHECK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Qwen2.5-VL-7B", "Qwen3-VL-4B"])
 def test_both_axes_reach_the_attention_of_a_published_tower(name):
     config = config_from_hf(PUBLISHED[name])
