@@ -111,9 +111,10 @@ def complaint(finding: Finding) -> str:
 
 def _rows(view: PlanView) -> int:
     anatomy = view.strategy.anatomy
-    if anatomy.batch is None or anatomy.has_one_row:
-        return int(anatomy.has_one_row)
-    return anatomy.batch[0].shape[anatomy.batch[1]]
+    if anatomy.batch is None:
+        return 0
+    value, dim = anatomy.batch
+    return 1 if anatomy.has_one_row else value.shape[dim]
 
 
 def _rounded(count: int) -> str:
