@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from autopar.plan.plan import Plan
     from autopar.plan.saving import load_plan
     from autopar.rules import RULES
-    from autopar.search.pipelines import Pipeline
     from autopar.spmd.rule import Rule
+    from autopar.transforms.pipeline import Pipeline
 
 __all__ = [
     "RULES",
@@ -49,7 +49,7 @@ _HOMES = {
     "AutoparWarning": "errors",
     "Hardware": "cost.hardware",
     "Layout": "layouts.layout",
-    "Pipeline": "search.pipelines",
+    "Pipeline": "transforms.pipeline",
     "Plan": "plan.plan",
     "Rule": "spmd.rule",
     "audit": "compiled.audit",

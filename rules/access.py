@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from jax.lax import GatherScatterMode
 
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Value
 from autopar.spmd.routing import Rows
 
 

@@ -27,6 +27,7 @@ from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
 from autopar.exchange.zigzag import Zigzag
+from autopar.ir.program import Op
 from autopar.layouts.mesh import AnyMesh
 from autopar.ops.attention import costs, primitives
 from autopar.ops.attention.call import Call, call_of
@@ -34,7 +35,6 @@ from autopar.ops.attention.choice import choose
 from autopar.ops.attention.mask import NO_KEY, NO_QUERY, mask_of, merged
 from autopar.ops.attention.target import Target, generation_of, target_of
 from autopar.ops.primitive import bind, widened
-from autopar.program.ir import Op
 from autopar.spmd.examples import example
 from autopar.spmd.rule import KernelUse, Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, signature

@@ -16,10 +16,10 @@ from jax import Array, lax
 from autopar.exchange import device
 from autopar.exchange.routing import Span
 from autopar.exchange.transfer import Transfer
-from autopar.program.ir import Op, Value
+from autopar.ir.program import Op, Value
 from autopar.rules.halos import NEARBY, Halos
 from autopar.rules.nearby import Reaches, reaches
-from autopar.spmd.geometry import Bounds
+from autopar.spmd.intervals import Interval
 from autopar.spmd.signature import EXCHANGE, Label, Signature, Split, signature
 from autopar.spmd.site import Site
 
@@ -32,7 +32,7 @@ class Band(NamedTuple):
     reaches: Reaches
 
 
-def _find(op: Op, bounds_of: Callable[[Value], Bounds | None], devices: int) -> dict[str, Any]:
+def _find(op: Op, bounds_of: Callable[[Value], Interval | None], devices: int) -> dict[str, Any]:
     contracted, batch = op.params["dimension_numbers"]
     is_real = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (*op.operands, *op.results))
     if batch[0] or len(contracted[0]) != 1 or not is_real or not op.results[0].size:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.exchange.routing import Copy
+from autopar.ir.program import Op, Origin, Value
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Origin, Value
 from autopar.spmd.geometry import Boxes
 from autopar.spmd.rewriter import SPLICE, Rewriter
 

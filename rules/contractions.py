@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from autopar.program.ir import Op, Value
+from autopar.ir.program import Op, Value
 from autopar.rules.bands import BANDED, with_band
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter

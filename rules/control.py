@@ -10,8 +10,9 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from autopar.program import memory
-from autopar.program.ir import Op
+from autopar.ir import memory
+from autopar.ir.program import Op
+from autopar.ir.scan import Scan
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Port, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
@@ -19,22 +20,24 @@ from autopar.spmd.site import Site
 
 
 def _scan_ports(op: Op) -> list[Port]:
-    (body,), consts, carry = op.regions, op.params["consts"], op.params["carry"]
-    ports = []
-    for i, inside in enumerate(body.inputs):
-        if consts <= i < consts + carry:
-            ports.append(Port(((op, i), (body, i - consts)), (inside, op.results[i - consts])))
-        else:
-            ports.append(Port(((op, i),), (inside,), stays_split=i >= consts))
-    stacked = range(carry, len(op.results))
-    return ports + [Port(((body, i),), (op.results[i],)) for i in stacked]
+    scan = Scan(op)
+    body, (consts, carries, xs) = scan.body, scan.split_inputs(enumerate(scan.body.inputs))
+    finals, ys = scan.split_outputs(enumerate(op.results))
+    return [
+        *(Port(((op, i),), (x,)) for i, x in consts),
+        *(
+            Port(((op, i), (body, j)), (x, y))
+            for (i, x), (j, y) in zip(carries, finals, strict=True)
+        ),
+        *(Port(((op, i),), (x,), stays_split=True) for i, x in xs),
+        *(Port(((body, j),), (y,)) for j, y in ys),
+    ]
 
 
 def _scan_local(site: Site, *operands: Array) -> list[Array]:
-    params, (body,) = site.op.params, site.regions
-    consts, rest = operands[: params["consts"]], operands[params["consts"] :]
-    carried = params["carry"]
-    first, stride = (params["length"] - 1, -1) if params["reverse"] else (0, 1)
+    scan, (body,) = Scan(site.op), site.regions
+    consts, starts, stacks = scan.split_inputs(operands)
+    first, stride = (scan.length - 1, -1) if scan.reverse else (0, 1)
 
     def prefetch(row: Any) -> list[Any]:
         """The row, and what its trip needs at once. One past the end is clamped, and never read."""
@@ -49,11 +52,11 @@ def _scan_local(site: Site, *operands: Array) -> list[Array]:
         carry, early = state
         results = body(*consts, *carry, *xs, *early)
         early = early and prefetch(results.pop() + stride)
-        return (results[:carried], early), results[carried:]
+        carry, ys = scan.split_outputs(results)
+        return (carry, early), ys
 
-    options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    start = list(rest[:carried]), prefetch(np.int32(first))
-    (carry, _), ys = lax.scan(step, start, rest[carried:], **options)
+    start, unroll = (starts, prefetch(np.int32(first))), site.op.params["unroll"]
+    (carry, _), ys = lax.scan(step, start, stacks, scan.length, scan.reverse, unroll)
     return [*carry, *ys]
 
 
@@ -128,8 +131,8 @@ RULES = {
         None,
         ports=_scan_ports,
         local=_scan_local,
-        trips=lambda op: op.params["length"],
-        sliced=lambda op: range(op.params["consts"] + op.params["carry"], len(op.operands)),
+        trips=lambda op: Scan(op).length,
+        sliced=lambda op: Scan(op).split_inputs(range(len(op.operands))).xs,
     ),
     "while": builtin(
         example("4, 8 -> 8", regions=["4, 8 -> ()", "4, 8 -> 8"], consts=1),

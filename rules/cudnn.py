@@ -12,9 +12,9 @@ from typing import Any
 
 from jax import Array
 
+from autopar.ir.program import Op
 from autopar.layouts.mesh import MeshShape
 from autopar.ops.attention import primitives
-from autopar.program.ir import Op
 from autopar.spmd.examples import example
 from autopar.spmd.rule import KernelUse, Rule, builtin
 from autopar.spmd.signature import SUM, Label, Signature, Split, signature

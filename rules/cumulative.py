@@ -13,10 +13,10 @@ from jax import Array, lax
 from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op, Value
 from autopar.ops import cumulative
 from autopar.ops.primitive import as_axis
-from autopar.program.ir import Op, Value
-from autopar.rules.bounds import running_sum
+from autopar.rules.intervals import running_sum
 from autopar.rules.ordering import along, derivative_call, pick_rule
 from autopar.rules.rewrites.fusion import reversed_dims
 from autopar.spmd.examples import example

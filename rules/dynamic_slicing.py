@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from autopar.exchange import device
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Value
 from autopar.rules.rewrites.fusion import overwrite
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter

@@ -8,9 +8,9 @@ from jax.sharding import NamedSharding
 
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer, transfer
+from autopar.ir import memory
 from autopar.layouts.mesh import Axes
 from autopar.layouts.specs import short_spec
-from autopar.program import memory
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import batched, whole_signature

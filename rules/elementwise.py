@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from autopar.program.ir import Op, Value
-from autopar.rules import bounds, intervals
+from autopar.ir.program import Op, Value
+from autopar.rules.intervals import ELEMENTWISE
 from autopar.rules.rewrites.fusion import join_disjoint
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -126,11 +126,6 @@ _RULES = {
     "convert_element_type": elementwise(1, _all, evaluate=_converted, moves_data=True),
 }
 RULES = {
-    name: Rule(
-        "",
-        traits=rule.traits._replace(
-            bounds=bounds.ELEMENTWISE.get(name), interval=intervals.ELEMENTWISE.get(name)
-        ),
-    )
+    name: Rule("", traits=rule.traits._replace(bounds=ELEMENTWISE.get(name)))
     for name, rule in _RULES.items()
 }

@@ -18,8 +18,8 @@ from jax.lax import FftType
 
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer, transfer
+from autopar.ir.program import Op
 from autopar.layouts.mesh import Axes
-from autopar.program.ir import Op
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import EXCHANGE, Label, Signature, signature

@@ -16,16 +16,16 @@ from jax import Array, lax
 from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, Span, Tiling, plan_route
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Value
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Value
 from autopar.rules.boxes import all_of, with_entry
 from autopar.spmd.site import Site
 
 PADS, NEARBY = "_pads", "_nearby"  # parameters that passes add to an op
-OWN, RESULT = -1, -1  # as a Run's source: the padded array itself; as a Pad's array: the result
+OWN, RESULT = -1, -1  # as a RowRun's source: the padded array itself; as a Pad's array: the result
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """Rows of a pad from `at` on, which copy a source's rows from `start` on."""
 
     source: int  # another operand, whole along the pad's dimension or 0-D, or OWN
@@ -42,7 +42,7 @@ class Pad(NamedTuple):
     array: int
     dim: int
     size: int
-    runs: tuple[Run, ...]
+    runs: tuple[RowRun, ...]
 
 
 def pads_of(params: Mapping[str, Any], array: int) -> list[Pad]:
@@ -137,7 +137,7 @@ def _tiling(block: Shape, spans: Mapping[int, Span]) -> Tiling:
 def _sources(pad: Pad, x: Array, operands: Sequence[Array]) -> list[Array]:
     """For each run, a block in which its rows follow one another."""
 
-    def source(run: Run) -> Array:
+    def source(run: RowRun) -> Array:
         block = x if run.source == OWN else jnp.asarray(operands[run.source], x.dtype)
         if not block.ndim:
             block = lax.broadcast(block, with_entry(x.shape, pad.dim, 1))

@@ -13,16 +13,15 @@ from jax.lax import GatherScatterMode
 from autopar.exchange import device
 from autopar.exchange.bits import from_bits, to_bits
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op, Value
 from autopar.layouts.mesh import Axes
-from autopar.program.ir import Op, Value
 from autopar.rules.access import Access, on_rows, slices_of, window_of
-from autopar.rules.bounds import overall
 from autopar.rules.halos import NEARBY, is_fine_float
 from autopar.rules.nearby import allows_nearby, find_nearby, nearby_halos, nearby_spans, with_nearby
 from autopar.rules.rewrites.indices import batch_aranges, static_add, static_gather, static_set
 from autopar.rules.spare import within_table
 from autopar.spmd.examples import example
-from autopar.spmd.geometry import Bounds
+from autopar.spmd.intervals import Interval
 from autopar.spmd.rule import Padding, Rewrite, Rule, builtin
 from autopar.spmd.signature import PICK, Label, Signature, Split, can_be_summed
 from autopar.spmd.site import Site
@@ -176,16 +175,18 @@ def _scatter_local(site: Site, table: Array, indices: Array, updates: Array) -> 
     return [table + halos.send_back(added)]
 
 
-def _gathered_bounds(op: Op, table: Bounds | None, indices: Bounds | None) -> list[Bounds | None]:
+def _gathered_bounds(
+    op: Op, table: Interval | None, indices: Interval | None
+) -> list[Interval | None]:
     """Those of the table's elements, unless an index may be out of range and give a fill value."""
     if table is None or indices is None:
         return [None]
     last = np.subtract(op.operands[0].shape, window_of(op))[list(Access.of(op).indexed_dims)]
     inside = (indices.low >= 0).all() and (indices.high <= last).all()
-    return [overall(table) if inside or op.params["mode"] == GatherScatterMode.CLIP else None]
+    return [table.overall() if inside or op.params["mode"] == GatherScatterMode.CLIP else None]
 
 
-def _counted_bounds(op: Op, *operands: Bounds | None) -> list[Bounds | None]:
+def _counted_bounds(op: Op, *operands: Interval | None) -> list[Interval | None]:
     """Of integers that are added into a vector at known places, as `jnp.repeat` does."""
     (table, indices, updates), (y,) = operands, op.results
     is_plain = y.ndim == 1 and Access.of(op) == ((), (0,), (0,), (), ()) and y.dtype.kind in "iu"
@@ -196,14 +197,14 @@ def _counted_bounds(op: Op, *operands: Bounds | None) -> list[Bounds | None]:
         return [None]  # the sums might not be exact, or the op's mode would matter
     terms = (np.broadcast_to(end, op.operands[2].shape).ravel() for end in updates)
     return [
-        Bounds(*(end + np.bincount(at, x, y.size) for end, x in zip(table, terms, strict=True)))
+        Interval(*(end + np.bincount(at, x, y.size) for end, x in zip(table, terms, strict=True)))
     ]
 
 
 def _near_home(has_halos: Callable[[Value], bool]) -> dict[str, Any]:
     """The traits for indices that stay near home. `has_halos` says if a table's rows can travel."""
 
-    def localize(op: Op, bounds_of: Callable[[Value], Bounds | None], devices: int) -> Any:
+    def localize(op: Op, bounds_of: Callable[[Value], Interval | None], devices: int) -> Any:
         return find_nearby(op, bounds_of, devices, halos=has_halos(op.operands[0]))
 
     def exchange(site: Site) -> list[Transfer]:

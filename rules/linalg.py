@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from autopar.program.ir import Op
+from autopar.ir.program import Op
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Rule, builtin
 from autopar.spmd.signature import Label, Signature, batched, signature

@@ -9,9 +9,9 @@ from typing import Any
 from jax import Array, lax
 
 from autopar.exchange.transfer import Kind, Transfer, transfer
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op, Value
 from autopar.rules.elementwise import elementwise, elementwise_signature
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autopar.exchange.routing import Span
-from autopar.program.ir import Op, Value
+from autopar.ir.program import Op, Value
 from autopar.rules.access import Access, window_of
 from autopar.rules.halos import NEARBY, Halos
-from autopar.spmd.geometry import Bounds
+from autopar.spmd.intervals import Interval
 from autopar.spmd.signature import Label, Signature, Split, signature
 from autopar.spmd.site import Site
 
@@ -50,7 +50,7 @@ def reaches(starts: np.ndarray, stops: np.ndarray, size: int, devices: int) -> R
 
 
 def find_nearby(
-    op: Op, bounds_of: Callable[[Value], Bounds | None], devices: int, *, halos: bool
+    op: Op, bounds_of: Callable[[Value], Interval | None], devices: int, *, halos: bool
 ) -> dict[str, Any]:
     """Without `halos`, only indices that stay within their block count."""
     access, (table, indices, *_), window = Access.of(op), op.operands, window_of(op)

@@ -12,12 +12,12 @@ from jax import Array, lax
 from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op
 from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
-from autopar.program.ir import Op
-from autopar.rules.bounds import position_along, reordered
+from autopar.rules.intervals import position_along, reordered
 from autopar.spmd.examples import example
-from autopar.spmd.routing import Positions, Sort
+from autopar.spmd.routing import Sort
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, PICK, Label, Signature, signature
 from autopar.spmd.site import Site
@@ -102,7 +102,6 @@ def _top_rule(call: Callable[..., Any]) -> Rule:
         pieces=Padding(),
         exchange=_top_exchange,
         bounds=position_along(lambda op: op.params["axis"]),
-        routing=lambda op: Positions(op.operands[0].shape[op.params["axis"]]),
         call=call,
     )
 

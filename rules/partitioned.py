@@ -22,13 +22,13 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from autopar.errors import AutoparError
 from autopar.exchange.transfer import Transfer
+from autopar.ir.context import traced_mesh
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.promotion import standard_promotion
+from autopar.ir.trace import inlined
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import read_pin
-from autopar.program.context import traced_mesh
-from autopar.program.ir import Op, Program, Value
-from autopar.program.promotion import standard_promotion
-from autopar.program.trace import inlined
 from autopar.rules import control, manual
 from autopar.spmd.examples import example
 from autopar.spmd.graph import expected_runs

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopar.program.ir import Op, Value
+from autopar.ir.program import Op, Value
 from autopar.rules import tiles
 from autopar.rules.contractions import name_dims, named
 from autopar.spmd.examples import example

@@ -13,9 +13,9 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from autopar.exchange.device import is_key
+from autopar.ir.context import as_written
+from autopar.ir.program import Op
 from autopar.layouts.layout import Shape
-from autopar.program.context import as_written
-from autopar.program.ir import Op
 from autopar.rules.elementwise import elementwise, elementwise_signature, high_product
 from autopar.rules.shapes import common_leading_dims
 from autopar.spmd.examples import example

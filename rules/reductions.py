@@ -12,16 +12,16 @@ from jax import Array, lax
 from autopar import ops
 from autopar.exchange import device
 from autopar.exchange.transfer import Transfer, transfer
+from autopar.ir.program import Op
 from autopar.layouts.layout import Reduction
 from autopar.layouts.mesh import Axes
 from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
-from autopar.program.ir import Op
-from autopar.rules.bounds import position_along, summed
+from autopar.rules.intervals import position_along, summed
 from autopar.rules.ordering import derivative_call
 from autopar.rules.spare import neutral_to
 from autopar.spmd.examples import Example, example
-from autopar.spmd.routing import Positions, Sum
+from autopar.spmd.routing import Sum
 from autopar.spmd.rule import Padding, Rule, builtin
 from autopar.spmd.signature import EXCHANGE, SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
@@ -105,7 +105,6 @@ def _arg_extreme(how: Reduction, reduce: Callable[..., Array]) -> Rule:
     return builtin(
         _OVER_ROWS,
         lambda op: _reduction(op, op.params["axes"], EXCHANGE),
-        routing=lambda op: Positions(op.operands[0].shape[op.params["axes"][0]]),
         local=local,
         exchange=exchange,
         bounds=position_along(lambda op: op.params["axes"][0]),

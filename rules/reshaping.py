@@ -18,9 +18,9 @@ from jax import Array
 from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, plan_route, tiling
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op
 from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op
 from autopar.rules.boxes import all_of, with_entry
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, builtin

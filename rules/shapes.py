@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.core import Tracer
 
 from autopar import ops
+from autopar.ir.program import Op
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op
 from autopar.rules.boxes import with_entry
 from autopar.rules.contractions import absorb_transpose
 from autopar.spmd.examples import Example, example

@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.lax import GatherScatterMode
 
 from autopar.exchange.device import neutral
+from autopar.ir.program import Op
 from autopar.layouts.layout import Reduction
-from autopar.program.ir import Op
 from autopar.rules.access import Access, window_of
 
 _FAR = np.iinfo(np.int32).max
@@ -21,10 +21,15 @@ _FAR = np.iinfo(np.int32).max
 def masked(x: Array, shape: Sequence[int], fill: Any) -> Array:
     """With `fill` in all that lies beyond this shape."""
     for dim, size in enumerate(shape):
-        if size < x.shape[dim]:
-            real = lax.broadcasted_iota(np.int32, x.shape, dim) < size
-            x = lax.select(real, x, lax.full(x.shape, fill, x.dtype))
+        x = masked_rows(x, dim, range(size), fill) if size < x.shape[dim] else x
     return x
+
+
+def masked_rows(x: Array, dim: int, rows: range, fill: Any) -> Array:
+    """With `fill` in all but these rows."""
+    row = lax.broadcasted_iota(np.int32, x.shape, dim)
+    real = (row >= rows.start) & (row < rows.stop) if rows.start else row < rows.stop
+    return lax.select(real, x, lax.full(x.shape, fill, x.dtype))
 
 
 def neutral_to(how: Reduction) -> Callable[..., list[Array]]:

@@ -18,8 +18,8 @@ from autopar.exchange.bits import from_bits, to_bits
 from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, Tiling, plan_route, tiling
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op
 from autopar.rules.boxes import (
     concatenate_boxes,
     moved_dims,

@@ -12,8 +12,8 @@ from jax import Array, lax
 from autopar.exchange.device import neutral
 from autopar.exchange.routing import Span
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op
 from autopar.layouts.layout import Reduction
-from autopar.program.ir import Op
 from autopar.rules.halos import OWN, PADS, RESULT, Halos, pads_of
 from autopar.spmd.examples import Example, example
 from autopar.spmd.geometry import Sliding, Window

@@ -14,8 +14,8 @@ from jax.ref import AbstractRef
 from autopar.api.leaves import fix
 from autopar.api.updates import Updated, replaced_arguments, run_with_updates
 from autopar.errors import AutoparError
+from autopar.ir import memory
 from autopar.paths import shown_path
-from autopar.program import memory
 
 PyTreeDef = Any  # JAX's own class has no type information
 Args = tuple[Any, ...]

@@ -14,8 +14,8 @@ from jax import Array
 from jax.core import ShapedArray
 
 from autopar.errors import AutoparError
+from autopar.ir.program import Op, Value
 from autopar.ops.primitive import Operands, Params, bind, define, like
-from autopar.program.ir import Op, Value
 from autopar.spmd.rule import FALLBACK, CarriesRule, Rule, RuleTable, builtin, signature_of
 from autopar.spmd.signature import SUM, Dims, Signature
 

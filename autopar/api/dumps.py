@@ -7,18 +7,18 @@ import sys
 
 from autopar.cost.machine import Machine
 from autopar.errors import AutoparError
+from autopar.ir.printing import format_program
+from autopar.ir.program import Program
 from autopar.passes import simplify as on_programs
-from autopar.program.ir import Program
-from autopar.program.printing import format_program
+from autopar.planner import overlap
 from autopar.schedule import passes as on_schedules
 from autopar.schedule.ir import Schedule
 from autopar.schedule.printing import format_schedule
-from autopar.search import overlapping
 
 _VARIABLE = "AUTOPAR_PRINT_AFTER"
 STAGES = (
     *("trace", *on_programs.PASSES, "search"),
-    *(on_schedules.FIRST, *on_schedules.PASSES, *overlapping.PASSES),
+    *(on_schedules.FIRST, *on_schedules.PASSES, *overlap.PASSES),
 )
 
 

@@ -12,9 +12,9 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autopar import compat
 from autopar.api.contexts import FLAGS, is_staging, value_of
+from autopar.ir import jax_errors
+from autopar.ir.source import failing_line, user_line
 from autopar.layouts.mesh import AnyMesh
-from autopar.program import jax_errors
-from autopar.program.source import failing_line, user_line
 
 OnLeaves = Callable[[Sequence[Any]], Any]
 

@@ -21,11 +21,11 @@ from autopar.api.refs import check_refs_lie_right
 from autopar.api.request import Request
 from autopar.api.updates import Updated
 from autopar.errors import AutoparError
+from autopar.ir import memory, refs
+from autopar.ir.trace import Traced
 from autopar.layouts.layout import Layout
 from autopar.plan import saving
 from autopar.plan.plan import Plan
-from autopar.program import memory, refs
-from autopar.program.trace import Traced
 
 
 class Executable:

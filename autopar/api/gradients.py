@@ -30,13 +30,13 @@ from autopar.api.request import Request
 from autopar.api.tangents import push_forward
 from autopar.errors import AutoparError
 from autopar.explain.fit import DoesNotFit
+from autopar.ir import refs
+from autopar.ir.trace import Traced, trace
 from autopar.lowering.dist2dense import dist2dense
 from autopar.lowering.ordering import needs_order
 from autopar.paths import matches
 from autopar.plan import saving
 from autopar.plan.plan import Plan
-from autopar.program import refs
-from autopar.program.trace import Traced, trace
 
 Flags = tuple[bool, ...]
 

@@ -15,19 +15,16 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from autopar import thresholds
 from autopar.api.arguments import Selection
 from autopar.api.contexts import is_staging
 from autopar.api.executable import Executable
 from autopar.api.hosts import has_other_hosts, most_of_all_hosts
 from autopar.api.request import Request
-from autopar.effort import EFFORT
 from autopar.explain.fit import TIGHTEST, DoesNotFit
 from autopar.layouts.devices import platform_of
 from autopar.layouts.layout import Layout
 from autopar.sizes import format_bytes
-
-_SAFE_SHARE = 1 / 4  # of the limit: no forecast has been seen to fall short by as much
-_REFUSED_SHARE = 3 / 4  # of its temporaries, to aim for when the compiler refuses a program
 
 
 def checks_when_planning(request: Request) -> bool:
@@ -42,7 +39,7 @@ def needs_check(request: Request, executable: Executable) -> bool:
     mesh, limit, hardware = request.mesh, request.settings.memory_limit, request.settings.hardware
     if not isinstance(mesh, Mesh) or request.saved or executable.checked or not executable.reusable:
         return False
-    is_near = TIGHTEST < _SAFE_SHARE * limit < executable.plan.peak_bytes
+    is_near = TIGHTEST < thresholds.UNCHECKED * limit < executable.plan.peak_bytes
     return is_near and platform_of(mesh.devices.flat[0]) == hardware.platform and not is_staging()
 
 
@@ -51,7 +48,7 @@ def within_limit(
 ) -> Executable:
     """Searches again for less, for as long as the compiled program exceeds the limit."""
     limit, held_by = request.settings.memory_limit, dict[str, float]()
-    for attempts_left in reversed(range(EFFORT.compilations)):
+    for attempts_left in reversed(range(thresholds.COMPILATIONS)):
         plan, digest = executable.plan, executable.digest
         if digest not in held_by:
             measure = functools.partial(_compiled_bytes, executable)
@@ -69,7 +66,7 @@ def within_limit(
             )
         # Arguments are known to the byte. The rest is taken to fall short by the same ratio again.
         known = plan._usage.arguments
-        share = (limit - known) / (held - known) if known < held < math.inf else _REFUSED_SHARE
+        share = (limit - known) / (held - known) if known < held < math.inf else thresholds.REFUSED
         share /= 2 if attempts_left == 1 else 1  # the last try leaves room to spare
         aim = known + (min(plan.peak_bytes, aimed) - known) * share
         request = dataclasses.replace(request, overrun=limit - aim)

@@ -16,11 +16,13 @@ from autopar.api.parallel import parallelize
 from autopar.errors import AutoparError
 from autopar.explain.fit import DoesNotFit
 from autopar.layouts.mesh import MeshShape
-from autopar.passes.pipelining.finding import NoPipeline
-from autopar.passes.pipelining.timetable import timetable_of
 from autopar.plan.plan import Plan
-from autopar.search.pipelines import Pipeline, may_pay, scanned
-from autopar.sizes import format_bytes, format_seconds
+from autopar.planner.plan import may_gain_by_pipeline
+from autopar.sizes import divisors, format_bytes, format_seconds
+from autopar.transforms.pipeline import Pipeline
+from autopar.transforms.pipeline.batches import NoPipeline
+from autopar.transforms.pipeline.proposals import needs_rolling
+from autopar.transforms.pipeline.schedule import pipeline_of
 
 MOST_DEVICES = 2**20
 STAGE_AXIS = "stage"
@@ -147,7 +149,7 @@ def _with_stages(
         with contextlib.suppress(AutoparError):
             step, args, kwargs = job_on(abstract_mesh(shape))
             plan = step.plan(*args, **kwargs)
-            if (table := timetable_of(plan._schedule.graph.program)) and table.axis == STAGE_AXIS:
+            if (table := pipeline_of(plan._schedule.graph.program)) and table.axis == STAGE_AXIS:
                 yield Suggestion(shape, plan)
 
 
@@ -155,12 +157,13 @@ def _may_gain(plan: Plan) -> bool:
     settings, graph = plan._settings, plan._schedule.graph
     if settings.pipeline is not None or settings.strategy != "auto":
         return False
-    if timetable_of(graph.program):
+    if pipeline_of(graph.program):
         return True
     try:
-        return may_pay(plan._totals) and bool(scanned(graph))
+        needs_rolling(graph)
     except NoPipeline:
         return False
+    return may_gain_by_pipeline(plan._totals.compute_seconds, plan.step_seconds)
 
 
 def _up_to_mirrors(sizes: tuple[int, ...], island_size: int) -> tuple[int, ...]:
@@ -192,6 +195,5 @@ def _factorings(count: int, parts: int) -> Iterator[tuple[int, ...]]:
     if parts == 1:
         yield (count,)
         return
-    small = [size for size in range(1, math.isqrt(count) + 1) if count % size == 0]
-    for first in sorted({*small, *(count // size for size in small)}, reverse=True):
+    for first in reversed(divisors(count)):
         yield from ((first, *rest) for rest in _factorings(count // first, parts - 1))

@@ -18,11 +18,11 @@ from autopar.explain.fit import TIGHTEST
 from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
 from autopar.plan.plan import Plan, Settings
+from autopar.planner.plan import STRATEGIES
 from autopar.rules import RULES
-from autopar.search.pipelines import Pipeline
-from autopar.search.strategies import STRATEGIES
 from autopar.sizes import parse_bytes
 from autopar.spmd.rule import Rule, RuleTable
+from autopar.transforms.pipeline import Pipeline
 
 
 def parallelize(
@@ -98,7 +98,7 @@ def parallelize(
             )
         strategy = saving.saved_setting(saved, "strategy")
         op_specs = op_specs or saving.decode_specs(saving.saved_setting(saved, "op_specs"))
-        hardware = hardware or Hardware.from_json(saving.saved_setting(saved, "hardware"))
+        hardware = hardware or saving.saved_hardware(saved)
     machine = resolve_hardware(hardware, mesh)
     limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
     settings = Settings(strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline)

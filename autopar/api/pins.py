@@ -15,13 +15,13 @@ from autopar.api.arguments import Call, Parameters
 from autopar.api.objects import Repeat, is_object
 from autopar.api.updates import Updated
 from autopar.errors import AutoparError
+from autopar.ir import memory
+from autopar.ir.builder import Builder
+from autopar.ir.divergence import warn_of_unmet
+from autopar.ir.program import Program, Value
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin, read_pin, short_spec
 from autopar.paths import matches, path_of
-from autopar.program import memory
-from autopar.program.builder import Builder
-from autopar.program.divergence import warn_of_unmet
-from autopar.program.ir import Program, Value
 from autopar.schedule.ir import Buffer, Schedule
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -30,33 +30,37 @@ from autopar.api.pins import (
 from autopar.api.refs import is_concrete_ref, layout_of
 from autopar.api.updates import replaced_arguments
 from autopar.cost.machine import Machine
-from autopar.cost.memory import memory_usage
+from autopar.cost.objectives import Time
+from autopar.cost.priced import Priced
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.explain.fit import TIGHTEST, check_fits
 from autopar.garbage import collection_paused
+from autopar.ir.helpers import name_callers
+from autopar.ir.source import short
+from autopar.ir.trace import Traced, trace
+from autopar.ir.verifier import verify as verify_program
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import Pin
-from autopar.passes.growing import with_even_pins
+from autopar.passes.padding import with_even_pins
 from autopar.passes.simplify import simplify
-from autopar.plan import saving
+from autopar.plan import cache, saving
 from autopar.plan.fingerprint import fingerprint
 from autopar.plan.plan import Plan, Settings
-from autopar.plan.restoring import OutOfDate, restore, with_saved_boundary
-from autopar.program.helpers import name_callers
-from autopar.program.source import short
-from autopar.program.trace import Traced, trace
+from autopar.plan.restoring import OutOfDate, check_same_call, restore, with_saved_boundary
+from autopar.planner.memory import Budget
+from autopar.planner.overlap import overlapped
+from autopar.planner.plan import Goal, find_plan
 from autopar.progress import Progress, planning_progress
 from autopar.rules import RULES
-from autopar.schedule.ir import Schedule
 from autopar.schedule.passes import build_schedule
-from autopar.search import strategies
-from autopar.search.economies import Budget
-from autopar.search.overlapping import overlapped
-from autopar.search.pipelines import check_is_wanted
+from autopar.schedule.verifier import verify as verify_schedule
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
+from autopar.transforms.base import Transform
+from autopar.transforms.pipeline import Pipeline
+from autopar.transforms.pipeline.schedule import pipeline_of
 
 _HERE = Path(__file__).parent
 
@@ -126,6 +130,8 @@ class Request:
         )
         pin_result_memory(program, out_specs, {**boundary.updated, **boundary.donated})
         as_traced = fingerprint(program)
+        if self.saved:
+            check_same_call(self.saved, program, shape, as_traced)
         pin_ops(program, settings.op_specs, shape)
         closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
@@ -142,12 +148,13 @@ class Request:
         machine = Machine(settings.hardware, self.mesh, settings.compiler_options)
         with planning_progress() as progress, collection_paused():
             prepared = self.prepare(call, arrived)
-            schedule = chosen = self._schedule(prepared, machine, earlier, progress)
-            machine = machine.on(chosen.mesh)
-            print_passes_of(chosen, machine)
+            chosen, transforms = self._decide(prepared, machine, earlier, progress)
+            print_passes_of(chosen.schedule, chosen.machine)
             if settings.strategy == "auto":  # these passes send more, or in more collectives
-                schedule = overlapped(chosen, machine, self._aim, print_after)
-            usage = memory_usage(schedule, machine)
+                chosen = overlapped(chosen, self._aim, print_after)
+            schedule, usage = chosen.schedule, chosen.usage
+            verify_program(schedule.graph.program, "planning")
+            verify_schedule(schedule)
         _, traced, specs, out_specs, as_traced = prepared
         if self.saved and self.saved.peak_bytes <= settings.memory_limit < usage.peak:
             _warn(
@@ -167,7 +174,7 @@ class Request:
         paths = call.result_paths(traced.results)
         paths += [f"updated/{traced.program.inputs[i].path}" for i in traced.written.values()]
         plan = Plan(
-            *(self.mesh, settings, schedule, usage, machine, args, kwargs, outs, as_traced, paths),
+            *(self.mesh, settings, chosen, transforms, args, kwargs, outs, as_traced, paths),
             _name=getattr(self.fn, "__name__", ""),
             _asked=prepared.graph,
         )
@@ -175,31 +182,45 @@ class Request:
         _warn_of_waste(schedule.graph)
         return plan, traced
 
-    def _schedule(
+    def _decide(
         self, prepared: Prepared, machine: Machine, earlier: Plan | None, progress: Progress
-    ) -> Schedule:
-        graph, settings, decisions = prepared.graph, self.settings, None
+    ) -> tuple[Priced, tuple[Transform, ...]]:
+        """From the saved plan, the earlier one, the cache or a search: the first that has it."""
+        graph, settings, traced = prepared.graph, self.settings, prepared.fingerprint
+
+        def restored(saved: saving.SavedPlan) -> tuple[Priced, tuple[Transform, ...]]:
+            transforms, new, placements = restore(saved, graph)
+            schedule = build_schedule(new, placements, machine.target)
+            return Priced(schedule, Time(machine.on(new.mesh))), transforms
+
         if self.saved:
             try:
-                decisions = restore(self.saved, graph, prepared.fingerprint)
+                found = restored(self.saved)
+                _check_pipeline(settings.pipeline, found[0].graph)
+                return found
             except OutOfDate:
-                if self.rules is not RULES and self.saved._version > 1:  # not our change
-                    raise
+                if self.rules is not RULES and self.saved._version == saving.VERSION:
+                    raise  # the change is not ours
                 graph = with_saved_boundary(self.saved, graph)
                 _warn(
                     "The saved plan does not match the program as autopar now rewrites it. Its "
                     "arguments and results keep their layouts, and the rest is searched again. "
                     "Save the new plan to skip that."
                 )
-        elif earlier:
-            with contextlib.suppress(AutoparError):  # the program or its pins have changed
-                decisions = restore(earlier._saved, graph, prepared.fingerprint)
-        if decisions:
-            check_is_wanted(settings.pipeline, decisions[0])
-            return build_schedule(*decisions, machine.target)
-        budget = Budget(self._aim, settings.recompute)
-        strategy, pipeline = settings.strategy, settings.pipeline
-        return strategies.choose(strategy, graph, machine, budget, progress, pipeline).schedule
+        elif earlier and earlier._traced == traced:
+            with contextlib.suppress(AutoparError):  # its pins have changed
+                return restored(earlier._saved)
+        goal = Goal(settings.strategy, Budget(self._aim, settings.recompute), settings.pipeline)
+        if (entry := cache.Entry.of(graph, machine, goal)) and (kept := entry.read()):
+            with contextlib.suppress(AutoparError):
+                found = restored(kept)
+                # Which kernels are installed, or what a rule's code does, is not in the key.
+                if (found[0].seconds, found[0].usage.peak) == (kept.step_seconds, kept.peak_bytes):
+                    return found
+        chosen = find_plan(graph, machine, goal, progress)
+        if entry:
+            entry.write(settings.record(chosen, chosen.config.transforms, traced))
+        return chosen, chosen.config.transforms
 
     def _trace(self, call: Call, pins: Mapping[int, Pin]) -> Traced:
         def flat(*leaves: Any) -> Any:
@@ -211,6 +232,19 @@ class Request:
             return plain.update(sharding=NamedSharding(mesh, spec, memory_kind=kind))
 
         return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
+
+
+def _check_pipeline(wanted: Pipeline | Literal[False] | None, saved: Graph) -> None:
+    table = pipeline_of(saved.program)
+    if wanted and saved.mesh.whole[wanted.axis] > 1:
+        agrees = table and all(
+            x in (None, getattr(table, name)) for name, x in vars(wanted).items()
+        )
+    else:
+        agrees = wanted is None or not table
+    if not agrees:
+        has = Pipeline(table.axis, table.microbatches, table.repeats) if table else "no pipeline"
+        raise AutoparError(f"The saved plan has {has}. Drop pipeline={wanted}, or plan again.")
 
 
 def _warn_of_fallbacks(plan: Plan) -> None:

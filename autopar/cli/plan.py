@@ -35,7 +35,7 @@ from autopar.explain.fit import DoesNotFit
 from autopar.files import writing
 from autopar.layouts.mesh import MeshShape
 from autopar.plan.plan import Plan
-from autopar.search.strategies import STRATEGIES
+from autopar.planner.plan import STRATEGIES
 from autopar.sizes import format_bytes, format_seconds
 
 _RANKED_FIGURES = ("step_seconds", "mfu", "peak_bytes", "wire_bytes")

@@ -17,10 +17,10 @@ from autopar.compiled.hlo import compiled_bytes
 from autopar.compiled.inserted import Inserted, inserted
 from autopar.errors import AutoparError
 from autopar.explain.findings import Collective
+from autopar.ir import jax_errors
+from autopar.ir.source import short
 from autopar.layouts.mesh import MeshShape
 from autopar.plan.plan import Plan
-from autopar.program import jax_errors
-from autopar.program.source import short
 from autopar.report import digest
 from autopar.report.text import columns, wrapped
 from autopar.sizes import format_bytes

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autopar.compiled.hlo import CompiledCollective, Statement, compiled_collectives
+from autopar.ir.source import is_users
 from autopar.layouts.mesh import Axes, MeshShape
-from autopar.program.source import is_users
 from autopar.report.names import grouped
 
 _ORDER = r"\(?\[([\d,]+)\](?:T\(([\d,]+)\))?"  # an iota, reshaped and perhaps transposed

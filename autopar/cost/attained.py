@@ -8,7 +8,17 @@ from __future__ import annotations
 
 GPU_TILE = 128 * 256  # the results that one core of a GPU works on in a large matmul
 
-_GPU: dict[str, float] = {
+_SHARES = ("matmul_share", "attention_share", "memory_share", "link_share", "network_share")
+_SPEEDS = ("float32_speed", "highest_speed", "fp8_speed", "int8_speed")
+# Every rate is attained in every dtype and shape, and no collective overlaps compute.
+IN_FULL: dict[str, float] = {
+    **dict.fromkeys((*_SHARES, *_SPEEDS), 1.0),
+    **dict.fromkeys(("overlap", "scatter_overlap", "matmul_latency"), 0.0),
+    **dict.fromkeys(("matmul_wave", "torus_dimensions"), 0),
+    **dict.fromkeys(("matmul_tile", "torus_ring"), 1),
+}
+
+_GPU: dict[str, float] = IN_FULL | {
     "memory_share": 0.8,  # chosen
     "link_share": 0.8,  # 350 to 360 of an H100's 450 GB/s: github.com/NVIDIA/nccl/issues/1281
     "network_share": 0.9,  # 46 to 48 of a card's 50 GB/s: github.com/NVIDIA/nccl-tests/issues/290
@@ -34,7 +44,7 @@ _BLACKWELL: dict[str, float] = _HOPPER | {"highest_speed": 75 / 2250}
 
 # Links count in full: the presets' rates are below the sheets' already. Float32 is one bfloat16
 # pass by default, and six at the highest precision.
-_TPU: dict[str, float] = {
+_TPU: dict[str, float] = IN_FULL | {
     "attention_share": 0.5,  # chosen
     "memory_share": 0.9,  # chosen
     "network_share": 0.9,  # as on GPUs
@@ -62,6 +72,9 @@ ATTAINED: dict[str, dict[str, float]] = {
     "v6e": _FLAT | {"matmul_share": 0.72, "int8_speed": 2, "matmul_tile": 256},
     "tpu7x": _CUBES | {"matmul_share": 0.72, "fp8_speed": 2, "matmul_tile": 256},
 }
+
+# For a Hardware that leaves these fields out. Fake CPU devices have no figures to fall short of.
+TYPICAL = {"cuda": _HOPPER, "rocm": _HOPPER, "tpu": ATTAINED["v5e"], "cpu": IN_FULL}
 
 # The chips of those runs, and how the forecasts compare with them all: the median error, and the
 # least and the greatest ratio of forecast to measured time.

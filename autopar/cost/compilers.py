@@ -11,9 +11,9 @@ import itertools
 import math
 from typing import NamedTuple
 
+from autopar.ir.program import Value
 from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Value
 from autopar.schedule.fusion import Fuses
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from autopar.cost.machine import Machine
 from autopar.cost.prices import compute_seconds, copied_share, exchanged, seconds_in_pieces
-from autopar.cost.simulation import Task, simulate, spells
+from autopar.cost.simulation import Task, events, simulate
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer
 from autopar.schedule.ir import (
@@ -17,6 +18,7 @@ from autopar.schedule.ir import (
     Ring,
     Run,
     Schedule,
+    is_heavy,
     known_trips,
     moves_of,
     regions_of,
@@ -85,10 +87,24 @@ def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -
 
 def _rows(block: Block, schedule: Schedule, machine: Machine) -> list[Totals]:
     rings = {id(ring.move): _of_ring(ring, schedule, machine) for ring in block.rings()}
-    return [rings.get(id(each)) or _of_instruction(each, schedule, machine) for each in block.body]
+    known: dict[Hashable, Totals] = {}
+
+    def row(each: Instruction) -> Totals:
+        """Like instructions cost the same, so of repeated layers only one is priced."""
+        key: Hashable
+        if isinstance(each, Run) and (node := each.node):
+            at = node.op.origin
+            key = node.kind, id(schedule.placements[node.index]), at.recomputed, at.real_share
+        elif isinstance(each, Move) and not each.in_ring:
+            key = each.step, each.inputs[0].value.shape, each.inputs[0].value.itemsize
+        else:
+            return rings.get(id(each)) or _of_instruction(each, schedule, machine)
+        return known.get(key) or known.setdefault(key, _of_instruction(each, schedule, machine))
+
+    return list(map(row, block.body))
 
 
-class Span(NamedTuple):
+class Activity(NamedTuple):
     """A stretch of time on one lane. In a loop's, the lane is busy for only a `share` of it."""
 
     instruction: Instruction
@@ -98,24 +114,27 @@ class Span(NamedTuple):
     share: float = 1.0
 
 
-def timeline(block: Block, schedule: Schedule, machine: Machine) -> list[Span]:
+def timeline(block: Block, schedule: Schedule, machine: Machine) -> list[Activity]:
     rows, found = _rows(block, schedule, machine), []
     tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
-    for at, sends, start, end in (spell for spell in spells(tasks) if spell.end > spell.start):
+    for at, sends, start, end in (event for event in events(tasks) if event.end > event.start):
         each, row = block.body[at], rows[at]
         if regions_of(each):
             busy = enumerate((row.compute_seconds, row.communication_seconds))
             found += [
-                Span(each, bool(i), start, end, min(s / row.seconds, 1)) for i, s in busy if s
+                Activity(each, bool(i), start, end, min(s / row.seconds, 1)) for i, s in busy if s
             ]
         else:
-            found.append(Span(each, sends, start, end))
+            found.append(Activity(each, sends, start, end))
     return found
 
 
 def _task(instruction: Instruction, row: Totals, machine: Machine) -> Task:
-    if regions_of(instruction):  # no collective runs across its edge, so it holds the links
-        return Task(instruction, 0.0, row.seconds)
+    if isinstance(instruction, Run):
+        if instruction.regions:  # no collective runs across its edge, so it holds the links
+            return Task(instruction, 0.0, row.seconds, keeps_its_place=True)
+        stays = bool(row.communication_seconds) or is_heavy(instruction)
+        return Task(instruction, row.compute_seconds, row.communication_seconds, 0.0, stays)
     if isinstance(instruction, Move) and instruction.in_ring:  # what it hides is not in its row
         return Task(instruction, row.compute_seconds, row.seconds - row.compute_seconds)
     overlap = min((machine.overlap(move.step.kind) for move in moves_of(instruction)), default=0.0)

@@ -13,7 +13,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from autopar.cost.attained import TYPICAL
 from autopar.cost.compilers import COMPILERS, Compiler
+from autopar.cost.migrations import upgraded_hardware
 from autopar.cost.presets import preset_fields
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.layouts.devices import compiles_only, platform_of
@@ -51,6 +53,7 @@ _RANGES = {
 }
 _COUNTS = ("island_size", "matmul_tile", "matmul_wave", "torus_dimensions", "torus_ring")
 _SHARED_MEMORY_STEP = 2**28  # bytes
+_TYPICAL: Any = None  # stands for the platform's value until the Hardware is made
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,8 @@ class Hardware:
     `memory_bytes` is what JAX can allocate there. An island is a group of devices on the fast
     links: a GPU host, or a TPU slice. Between islands, data crosses the network.
 
-    The fields after `island_size` say how far real work falls short of those rates. By default it
-    attains them in every dtype and shape, and no collective overlaps compute.
+    The fields after `island_size` say how far real work falls short of those rates. One that is
+    left out gets the platform's typical value: an H100's on a GPU, and a v5e's on a TPU.
     """
 
     name: str
@@ -74,23 +77,25 @@ class Hardware:
     network_bandwidth: float
     network_latency: float
     island_size: int
-    matmul_share: float = 1.0  # of `flops`, for a large bfloat16 matmul
-    attention_share: float = 1.0  # of `flops`, for an attention kernel
-    memory_share: float = 1.0  # of `memory_bandwidth`
-    link_share: float = 1.0  # of `link_bandwidth`, for a large collective
-    network_share: float = 1.0  # of `network_bandwidth`
-    overlap: float = 0.0  # the share of a collective's time that compute beside it can hide
-    scatter_overlap: float = 0.0  # the same, of a reduce-scatter
-    matmul_tile: int = 1  # each side of a matmul is padded to a multiple of this
-    matmul_wave: int = 0  # results that all the cores work on at once; the last wave is part empty
-    matmul_latency: float = 0.0  # to fill and drain the cores, which small matmuls feel
-    float32_speed: float = 1.0  # of matmuls at the default precision, against bfloat16
-    highest_speed: float = 1.0  # of float32 at the highest precision, and of wider types
-    fp8_speed: float = 1.0
-    int8_speed: float = 1.0
+    matmul_share: float = _TYPICAL  # of `flops`, for a large bfloat16 matmul
+    attention_share: float = _TYPICAL  # of `flops`, for an attention kernel
+    memory_share: float = _TYPICAL  # of `memory_bandwidth`
+    link_share: float = _TYPICAL  # of `link_bandwidth`, for a large collective
+    network_share: float = _TYPICAL  # of `network_bandwidth`
+    overlap: float = _TYPICAL  # the share of a collective's time that compute beside it can hide
+    scatter_overlap: float = _TYPICAL  # the same, of a reduce-scatter
+    matmul_tile: int = _TYPICAL  # each side of a matmul is padded to a multiple of this
+    matmul_wave: int = (
+        _TYPICAL  # results that all the cores work on at once; the last wave is part empty
+    )
+    matmul_latency: float = _TYPICAL  # to fill and drain the cores, which small matmuls feel
+    float32_speed: float = _TYPICAL  # of matmuls at the default precision, against bfloat16
+    highest_speed: float = _TYPICAL  # of float32 at the highest precision, and of wider types
+    fp8_speed: float = _TYPICAL
+    int8_speed: float = _TYPICAL
     # On a torus, `link_bandwidth` is that of one dimension, both ways round.
-    torus_dimensions: int = 0  # or else an island is a switch
-    torus_ring: int = 1  # a side of the torus wraps round if it is a multiple of this
+    torus_dimensions: int = _TYPICAL  # or else an island is a switch
+    torus_ring: int = _TYPICAL  # a side of the torus wraps round if it is a multiple of this
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.platform not in ("cpu", "cuda", "rocm", "tpu"):
@@ -98,6 +103,9 @@ class Hardware:
                 "A Hardware needs a name, and a platform of cpu, cuda, rocm or tpu, not "
                 f"{self.name!r} and {self.platform!r}."
             )
+        for name, typical in TYPICAL[self.platform].items():
+            if getattr(self, name) is _TYPICAL:
+                object.__setattr__(self, name, typical)
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             # A rate without a limit is a fair question to ask in code. A file says it by null.
@@ -157,7 +165,7 @@ class Hardware:
                 raise ValueError("it is not a hardware file")
             if (version := fields.pop("version", None)) not in range(1, _VERSION + 1):
                 raise ValueError(f"it has format version {version!r}, and the newest is {_VERSION}")
-            return cls.from_json(fields)
+            return cls.from_json(upgraded_hardware(fields, version))
         except (
             AutoparError,
             OSError,

@@ -28,7 +28,7 @@ class Machine:
         no_triton = turns_off("xla_gpu_enable_triton_gemm", compiler_options or {})
         if no_triton and hardware.platform in ("cuda", "rocm"):
             self.compiler = self.compiler._replace(calls_blas=True)
-        self._islands = _islands(hardware, mesh).reshape(tuple(self.mesh.values()))
+        self.islands = _islands(hardware, mesh).reshape(tuple(self.mesh.values()))
         self._rates = functools.cache(self._rates_of)
 
     def on(self, mesh: MeshShape) -> Machine:
@@ -36,7 +36,7 @@ class Machine:
         if mesh == self.mesh:
             return self
         finer = copy.copy(self)
-        finer.mesh, finer._islands = mesh, self._islands.reshape(tuple(mesh.values()))
+        finer.mesh, finer.islands = mesh, self.islands.reshape(tuple(mesh.values()))
         finer._rates = functools.cache(finer._rates_of)
         return finer
 
@@ -67,7 +67,7 @@ class Machine:
 
     def _rates_of(self, kind: str, axes: Axes, mirrored: bool = False) -> tuple[float, float]:
         hardware, devices = self.hardware, self.mesh.ways(axes)
-        group = self._islands[tuple(slice(None) if axis in axes else 0 for axis in self.mesh)]
+        group = self.islands[tuple(slice(None) if axis in axes else 0 for axis in self.mesh)]
         islands = len(np.unique(group))
         if kind == "collective-permute":
             crossing, hops = float(islands > 1), (float(islands == 1), float(islands > 1))
@@ -86,9 +86,9 @@ class Machine:
         )
         return per_byte, near_hops * hardware.link_latency + hops[1] * hardware.network_latency
 
-    def _spans(self, axes: Axes) -> list[torus.Span]:
+    def _spans(self, axes: Axes) -> list[torus.Side]:
         """Within the first island."""
-        inside = np.argwhere(self._islands == self._islands.flat[0])
+        inside = np.argwhere(self.islands == self.islands.flat[0])
         sizes = tuple(len(np.unique(places)) for places in inside.T)
         along, size_of = (
             tuple(axis in axes for axis in self.mesh),
@@ -101,7 +101,7 @@ class Machine:
         return torus.spans(laid, sizes, along, hardware.torus_dimensions, hardware.torus_ring)
 
 
-def _on_torus(kind: str, spans: Sequence[torus.Span], mirrored: bool) -> tuple[float, float]:
+def _on_torus(kind: str, spans: Sequence[torus.Side], mirrored: bool) -> tuple[float, float]:
     """A collective's bandwidth, as a multiple of one whole ring's, and its hops."""
     if kind == "collective-permute" and not mirrored:  # one way, over one link
         stride = min(span.stride for span in spans)

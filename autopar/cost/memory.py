@@ -23,7 +23,7 @@ from autopar.schedule.ir import (
     regions_of,
 )
 
-_COPIES = "compiler's copies"
+GATHERED, _COPIES = "gathered copies", "compiler's copies"
 
 
 class Held(NamedTuple):
@@ -129,7 +129,7 @@ class _Model:
         """The buffers that are inputs of the block with some rows written, each with its input."""
         found = {buffer: buffer for buffer in block.inputs}
         for each in block.body:
-            pairs: Iterable[tuple[Buffer, Buffer]] = ()
+            pairs: Iterable[tuple[Buffer, Buffer]]
             if isinstance(each, Barrier):
                 pairs = zip(each.outputs, each.inputs, strict=True)
             elif isinstance(each, Run) and each.traits.writes_row:
@@ -139,6 +139,8 @@ class _Model:
                 inner, outer = self._updates(body), dict(zip(body.inputs, each.inputs, strict=True))
                 ends = zip(each.outputs, body.outputs, strict=True)
                 pairs = ((result, outer[inner[y]]) for result, y in ends if y in inner)
+            else:
+                continue
             found.update({new: found[old] for new, old in pairs if old in found})
         return {new: old for new, old in found.items() if new is not old}
 
@@ -239,6 +241,8 @@ class _Model:
     def _unfused(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
         """The scratch of an op that otherwise fuses, such as random bits. XLA works out a mask from
         that for each of its readers, and so holds it until the last."""
+        if not any(isinstance(x, Run) and x.traits.scratch and x.traits.fuses for x in block.body):
+            return
         starts = {id(kernel.instruction): time for time, kernel in enumerate(order)}
         lives: dict[Buffer, _Life] = {}
         source: dict[Buffer, Buffer | None] = {}  # of what follows from it and constants alone
@@ -260,7 +264,7 @@ class _Model:
     def _prefetched(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
         """The next trip's copy, which XLA may start on at any time in this one."""
         for buffer in block.prefetched if block.ahead else ():
-            held = Held(buffer, self.size(buffer), "gathered copies", None, None)
+            held = Held(buffer, self.size(buffer), GATHERED, None, None)
             yield _Life(0, len(order) - 1, held)
 
     def _hoisted_casts(self, order: Sequence[Kernel]) -> Iterator[_Life]:
@@ -307,6 +311,6 @@ def _narrows(instruction: Instruction | None) -> bool:
 
 def _kind(buffer: Buffer, maker: Instruction) -> str:
     if _is_a("all-gather", maker):
-        return "gathered copies"
+        return GATHERED
     op = buffer.value.producer
     return "gradients" if op and op.origin.backward else "activations"

@@ -23,7 +23,6 @@ class Objective(abc.ABC):
     """Every objective breaks ties towards less work on each device and fewer reshards."""
 
     per_second = 1.0  # what a second is worth, in this objective's own unit
-    hides = False  # whether a reshard that can run behind compute costs only what stays exposed
 
     def __init__(self, machine: Machine, tie_per_byte: float) -> None:
         self.machine, self.mesh, self.tie = machine, machine.mesh, tie_per_byte
@@ -110,9 +109,8 @@ class Traffic(Objective):
 class Time(Objective):
     """Seconds of compute plus seconds of communication; of a schedule, its simulated time."""
 
-    def __init__(self, machine: Machine, hides: bool = False) -> None:
+    def __init__(self, machine: Machine) -> None:
         super().__init__(machine, 1e-6 / machine.hardware.memory_bandwidth)
-        self.hides = hides
         self.per_copied_byte = machine.compute_seconds(0, 1)
 
     def of_totals(self, totals: Totals) -> float:

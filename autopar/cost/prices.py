@@ -13,8 +13,8 @@ from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
 from autopar.exchange.reshard import Step
 from autopar.exchange.transfer import Transfer
+from autopar.ir.program import Op
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op
 from autopar.spmd.graph import Node, local_bytes
 from autopar.spmd.placement import Placement, split_axes
 from autopar.spmd.rule import KernelUse

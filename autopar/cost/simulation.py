@@ -13,7 +13,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from autopar.schedule.ir import Barrier, Buffer, Instruction, Run, is_heavy, regions_of
+from autopar.schedule.ir import Barrier, Buffer, Instruction
 
 # A collective starts at most so many matmuls before its place in the schedule, since its result
 # takes memory from then on. That is about one layer of a transformer.
@@ -25,16 +25,11 @@ class Task(NamedTuple):
     compute_seconds: float
     link_seconds: float  # a Run holds the links for so long after it has computed
     overlap: float = 0.0  # the share of that time in which other work goes on
+    keeps_its_place: bool = False  # a matmul, attention, a loop or an op that sends
 
     @property
     def is_collective(self) -> bool:
-        return self.link_seconds > 0 and not isinstance(self.instruction, Run)
-
-    @property
-    def keeps_its_place(self) -> bool:
-        if not isinstance(self.instruction, Run):
-            return False
-        return bool(self.link_seconds or is_heavy(self.instruction) or regions_of(self.instruction))
+        return self.link_seconds > 0 and not self.keeps_its_place
 
 
 def simulate(tasks: Sequence[Task], trips: float, carried: Mapping[Buffer, Buffer]) -> float:
@@ -53,7 +48,7 @@ def simulate(tasks: Sequence[Task], trips: float, carried: Mapping[Buffer, Buffe
     return alone + (trips - 1) * min(steady, alone)
 
 
-class Spell(NamedTuple):
+class Event(NamedTuple):
     """When a task computes or sends."""
 
     task: int
@@ -62,11 +57,11 @@ class Spell(NamedTuple):
     end: float
 
 
-def spells(tasks: Sequence[Task]) -> list[Spell]:
+def events(tasks: Sequence[Task]) -> list[Event]:
     """Of one trip through a block, with no help from the trips before and after."""
     timeline = _Timeline(tasks)
     timeline.run()
-    return timeline.spells
+    return list(map(Event._make, timeline.events))
 
 
 def _movable(tasks: Sequence[Task], carried: Mapping[Buffer, Buffer]) -> set[int]:
@@ -96,14 +91,14 @@ def _movable(tasks: Sequence[Task], carried: Mapping[Buffer, Buffer]) -> set[int
 
 
 class _Links:
-    """The spells in which nothing is sent."""
+    """The times at which nothing is sent."""
 
     def __init__(self) -> None:
         self._idle = [(0.0, math.inf)]
 
     def send(self, earliest: float, seconds: float) -> float:
         """Takes the first idle `seconds` from `earliest` on, and says when they end."""
-        at = bisect.bisect_right(self._idle, earliest, key=lambda spell: spell[1])
+        at = bisect.bisect_right(self._idle, earliest, key=lambda idle: idle[1])
         while True:
             opens, closes = self._idle[at]
             start = max(opens, earliest)
@@ -122,7 +117,7 @@ class _Timeline:
         self._ready: dict[Buffer, float] = {}
         self._put_off: dict[int, float] = {}  # tasks, and the earliest that each may start
         self._awaited: dict[Buffer, int] = {}  # their results
-        self.spells: list[Spell] = []
+        self.events: list[tuple[int, bool, float, float]] = []
 
     def run(self) -> float:
         starts = [0.0] * _LOOKAHEAD
@@ -154,21 +149,25 @@ class _Timeline:
             self._do(at, due[at])
 
     def _do(self, at: int, earliest: float) -> None:
-        instruction, compute, sending, overlap = task = self._tasks[at]
-        ready = max([earliest, *(self._ready.get(buffer, 0.0) for buffer in instruction.inputs)])
-        if task.is_collective:
+        instruction, compute, sending, overlap, keeps_its_place = self._tasks[at]
+        ready, arrays = earliest, 0
+        for buffer in instruction.inputs:
+            ready, arrays = (
+                max(ready, self._ready.get(buffer, 0.0)),
+                arrays + (buffer.value.ndim > 0),
+            )
+        if sending and not keeps_its_place:
             self._now += compute + (1 - overlap) * sending
             done = ready if at in self._moved else self._links.send(ready + compute, sending)
-            self.spells.append(Spell(at, True, done - sending, done))
+            self.events.append((at, True, done - sending, done))
         else:
             self._now = max(self._now, ready) + compute
-            self.spells.append(Spell(at, False, self._now - compute, self._now))
+            self.events.append((at, False, self._now - compute, self._now))
             if sending:
                 self._now = self._links.send(self._now, sending)
-                self.spells.append(Spell(at, True, self._now - sending, self._now))
+                self.events.append((at, True, self._now - sending, self._now))
             # A cast or a slice moves forward with the collective that it feeds.
-            arrays = sum(buffer.value.ndim > 0 for buffer in instruction.inputs)
-            floats = isinstance(instruction, Barrier) or (arrays < 2 and not task.keeps_its_place)
+            floats = isinstance(instruction, Barrier) or (arrays < 2 and not keeps_its_place)
             done = ready + compute if floats else self._now
         for buffer in instruction.outputs:
             self._ready[buffer] = done

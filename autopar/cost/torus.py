@@ -13,7 +13,7 @@ from jax.experimental import mesh_utils
 _CUBE = 4  # the side of the cubes of which large three-dimensional slices are built
 
 
-class Span(NamedTuple):
+class Side(NamedTuple):
     """A group's extent along one dimension of the torus."""
 
     devices: int
@@ -53,7 +53,7 @@ def spans(
     along: tuple[bool, ...],
     dimensions: int,
     ring: int,
-) -> list[Span]:
+) -> list[Side]:
     """Of the first group `along` some axes of a mesh that fills a slice. Its `sizes` are cut
     from those with which it was `laid` on the torus.
 
@@ -69,7 +69,7 @@ def spans(
         if (count := len(places)) > 1:
             stride = float(np.ptp(places)) / (count - 1)
             closed = (all(wraps) if dimensions == 3 else wraps[dim]) and count * stride == side
-            found.append(Span(count, stride, 2 if closed else 1))
+            found.append(Side(count, stride, 2 if closed else 1))
     return found
 
 

@@ -19,10 +19,9 @@ from autopar.explain.timing import Timing
 from autopar.explain.waste import Finding
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin
+from autopar.planner.evaluation import Solution
+from autopar.planner.plan import Goal, find_plan
 from autopar.progress import planning_progress
-from autopar.search import strategies
-from autopar.search.economies import Budget
-from autopar.search.solution import Solution
 from autopar.sizes import format_seconds
 from autopar.spmd.graph import Graph, pin_of
 
@@ -35,9 +34,8 @@ class Problem(NamedTuple):
     """What was searched."""
 
     graph: Graph
-    strategy: str
+    goal: Goal
     hardware: Hardware
-    budget: Budget
 
 
 def alternatives(
@@ -65,15 +63,16 @@ def alternatives(
 
 def _unpinned(problem: Problem, step: float) -> Iterator[Finding]:
     graph = problem.graph
-    pins = [pinned[0] for node in graph.nodes if (pinned := pin_of(node))]
-    if not pins and problem.strategy == "auto":
+    if not graph.pins() and problem.goal.strategy == "auto":
         return
     program = graph.program.copy()
     for op in (op for op in program.walk() if "manual" not in op.params):
         op.result_pin = None
     boundary = dataclasses.replace(graph.boundary, inputs={}, outputs={})
     free = Graph(program, boundary, graph.rules, graph.mesh)
-    if solution := _searched(problem._replace(graph=free, strategy="auto")):
+    if solution := _searched(
+        Problem(free, problem.goal._replace(strategy="auto"), problem.hardware)
+    ):
         seconds = solution.totals.seconds
         text = f"the pins rule out {Strategy(solution.schedule).name}, at {format_seconds(seconds)}"
         yield Finding("pin", text, "Drop them, and use strategy='auto'.", step - seconds)
@@ -117,12 +116,7 @@ def _on(graph: Graph, shape: MeshShape) -> Graph | None:
         dims = (axes and tuple(axis for axis in axes if shape[axis] > 1) for axes in pin.dims)
         return dataclasses.replace(pin, dims=tuple(dims))
 
-    program, old = graph.program.copy(), graph.boundary
-    for op in program.walk():
-        op.result_pin = op.result_pin and moved(op.result_pin)
-    inputs, outputs = ({at: moved(pin) for at, pin in x.items()} for x in (old.inputs, old.outputs))
-    boundary = dataclasses.replace(old, inputs=inputs, outputs=outputs)
-    new = Graph(program, boundary, graph.rules, shape)
+    new = graph.with_pins(moved, shape)
     for node in new.nodes:
         value = (node.op.operands if node.op.operand_pin else node.op.results)[:1]
         if (pinned := pin_of(node)) and pinned[0].layout.fault(value[0].shape, shape):
@@ -132,8 +126,8 @@ def _on(graph: Graph, shape: MeshShape) -> Graph | None:
 
 def _searched(problem: Problem) -> Solution | None:
     """None if it does not fit."""
-    graph, strategy, hardware, budget = problem
+    graph, goal, hardware = problem
     machine = Machine(hardware, AbstractMesh(tuple(graph.mesh.values()), tuple(graph.mesh)))
     with planning_progress() as progress:
-        solution = strategies.choose(strategy, graph, machine, budget, progress, None)
-    return solution if solution.usage.peak <= budget.limit else None
+        solution = find_plan(graph, machine, goal, progress)
+    return solution if solution.usage.peak <= goal.budget.limit else None

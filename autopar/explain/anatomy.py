@@ -4,51 +4,39 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
-from scipy.cluster.hierarchy import DisjointSet
-
+from autopar.analysis.dimensions import Dim, factors_at, flood, places_of
 from autopar.cost.memory import Held, Usage
 from autopar.explain.pieces import micro_batch_loops
-from autopar.passes.recomputation.layers import first_stack
-from autopar.program.ir import Value
-from autopar.spmd.graph import Graph, Node
+from autopar.ir.program import Value
+from autopar.spmd.graph import Graph
+from autopar.traversal import reachable
 
-Dim = tuple[Value, int]
 Role = Literal["weights", "optimizer state", "batch"]
 
 _ALWAYS_LISTED = ("weights", "optimizer state", "gradients", "activations")
-
-
-def is_forward(node: Node) -> bool:
-    return not (node.op.origin.backward or node.op.origin.recomputed)
 
 
 class Anatomy:
     """Dimensions that ops tie together are one *extent*, such as the batch or the MLP's width."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self._extents = graph, DisjointSet()
-        for node in graph.nodes:
-            for first, *others in _by_factor(node).values():
-                self._extents.add(first)
-                for dim in others:
-                    self._extents.add(dim)
-                    self._extents.merge(first, dim)
+        self.graph, self._extents = graph, dict[Dim, Dim]()
         # Not a loop's ports: one over micro-batches has the forward pass in it too.
         backward = [n.op for n in graph.nodes if n.role == "op" and n.op.origin.backward]
         self.trains = bool(backward)
         needed = [x for op in backward for x in op.operands] or graph.program.outputs
-        self._used = self._closure(needed, self._sources)
-        self._late = self._closure((y for op in backward for y in op.results), self._sequels)
-        heavy = (node for node in graph.nodes if node.signature.flops and is_forward(node))
+        self._used = set(reachable(needed, self._sources))
+        self._late = set(reachable((y for op in backward for y in op.results), self._sequels))
+        heavy = (node for node in graph.nodes if node.signature.flops and node.op.origin.is_forward)
         self.matmuls = [node for node in heavy if self._late.isdisjoint(node.op.operands)]
 
     def extent(self, value: Value, dim: int) -> Dim:
-        self._extents.add((value, dim))  # if no op ties it to another
-        found: Dim = self._extents[value, dim]
-        return found
+        if (value, dim) not in self._extents:
+            self._extents.update(dict.fromkeys(flood(self.graph, [(value, dim)]), (value, dim)))
+        return self._extents[value, dim]
 
     def extents(self, value: Value) -> list[Dim]:
         return [self.extent(value, dim) for dim in range(value.ndim)]
@@ -59,12 +47,16 @@ class Anatomy:
         work: Counter[Dim] = Counter()
         for node in self.matmuls:
             factors, flops = node.signature.factors, round(node.signature.flops * node.trips)
-            found = _by_factor(node).items()
-            summed = {self.extent(*dims[0]) for at, dims in found if factors[at].split.reduction}
+            summed = {
+                self.extent(value, dim)
+                for at, factor in enumerate(factors)
+                for end, value, dim in (places_of(node, at) if factor.split.reduction else ())
+                if factors_at(end, dim)[0] == at
+            }
             work.update(dict.fromkeys(set(self.extents(node.op.results[0])) - summed, flops))
         # In micro-batches of one row, no matmul has the batch: the loop runs through it.
         loops = micro_batch_loops(self.graph.program)
-        stacks = (x for op in loops for x in op.operands[first_stack(op) :])
+        stacks = (x for loop in loops for x in loop.operands.xs)
         work.update({self.extent(x, 0): work.total() for x in stacks})
         dims = [(x, dim) for x in self.graph.program.inputs for dim in range(x.ndim)]
         best = max(dims, key=lambda at: (work[self.extent(*at)], -at[1]), default=None)
@@ -130,11 +122,11 @@ class Anatomy:
 
     @functools.cached_property
     def _of_data(self) -> set[Value]:
-        return self._closure(filter(self.has_batch, self.graph.program.inputs), self._sequels)
+        return set(reachable(filter(self.has_batch, self.graph.program.inputs), self._sequels))
 
     @functools.cached_property
     def _of_weights(self) -> set[Value]:
-        found = self._closure(self.arguments("weights"), self._sequels) - self._of_data
+        found = set(reachable(self.arguments("weights"), self._sequels)) - self._of_data
         return {x for x in found if not self.has_batch(x)}
 
     @functools.cached_property
@@ -152,24 +144,3 @@ class Anatomy:
     def _sequels(self, value: Value) -> Iterable[Value]:
         users = (user for user, _ in self.graph.used_by[value] if user.role != "argument")
         return (y for user in users for y in user.op.results)
-
-    @staticmethod
-    def _closure(start: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
-        found = set(start)
-        pending = list(found)
-        while pending:
-            new = set(step(pending.pop())) - found
-            found |= new
-            pending += new
-        return found
-
-
-def _by_factor(node: Node) -> dict[int, list[Dim]]:
-    """A dimension that is made of several factors goes with the major one."""
-    found: dict[int, list[Dim]] = {}
-    arrays = (*node.signature.operands, *node.signature.results)
-    for value, dims in zip((*node.op.operands, *node.op.results), arrays, strict=True):
-        for dim, factors in enumerate(dims):
-            if factors:
-                found.setdefault(factors[0], []).append((value, dim))
-    return found

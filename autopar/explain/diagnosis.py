@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
+import itertools
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from autopar.analysis.dimensions import factors_at, places_of
+from autopar.ir.program import Op, Value
+from autopar.ir.source import short
 from autopar.layouts.specs import Pin
-from autopar.program.ir import Op, Value
-from autopar.program.source import short
 from autopar.schedule.ir import Move, Schedule
 from autopar.spmd.graph import End, Graph, Node, pin_of
 from autopar.spmd.placement import IDLE
+from autopar.traversal import reachable
 
 CauseKind = Literal["missing rule", "pin", "whole dimension", "size", "conflict", "cost"]
 Positions = tuple[int | None, ...]  # the dimension, and then the operand, that a text names
@@ -78,33 +81,24 @@ def why_moved(schedule: Schedule, use: End, dim: int, axis: str) -> Cause:
 
     So follow the dimension on through the ops that run whole, to those that could not do otherwise.
     """
-    causes, pending, seen = [], deque([(use, dim)]), {(use, dim)}
-    while pending and len(seen) < _HORIZON:
-        end, dim = pending.popleft()
-        if cause := blocker(end.node, axis) or _obstacle(schedule, end, dim, axis):
+    causes = []
+
+    def onwards(place: tuple[End, int]) -> Iterator[tuple[End, int]]:
+        end, dim = place
+        if cause := blocker(end.node, axis) or _hindrance(schedule, end, dim, axis):
             causes.append(cause)
-            continue
-        for later, at in _onwards(schedule.graph, end, dim):
-            if (later, at) not in seen and axis not in schedule.needed(later).dims[at]:
-                seen.add((later, at))
-                pending.append((later, at))
+            return
+        for factor in factors_at(end, dim):
+            for other, value, at in places_of(end.node, factor):
+                is_result = other.position >= len(end.node.op.operands)
+                users = schedule.graph.used_by[value] if is_result else ()
+                yield from ((x, at) for x in users if axis not in schedule.needed(x).dims[at])
+
+    list(itertools.islice(reachable([(use, dim)], onwards), _HORIZON))
     if causes:
         return min(causes, key=lambda cause: list(ADVICE).index(cause.kind))
     text = f"cost: it is cheaper to run {describe(use.node)} without that split"
     return Cause("cost", use.node, text)
-
-
-def _onwards(graph: Graph, use: End, dim: int) -> list[tuple[End, int]]:
-    """The uses of a node's results, each with the dimension that this one becomes."""
-    node = use.node
-    factors = set(node.signature.operands[use.position][dim])
-    return [
-        (later, at)
-        for value, dims in zip(node.op.results, node.signature.results, strict=True)
-        for at, own in enumerate(dims)
-        if factors.intersection(own)
-        for later in graph.used_by[value]
-    ]
 
 
 def blocker(node: Node, axis: str) -> Cause | None:
@@ -121,7 +115,7 @@ def blocker(node: Node, axis: str) -> Cause | None:
     return None
 
 
-def _obstacle(schedule: Schedule, use: End, dim: int, axis: str) -> Cause | None:
+def _hindrance(schedule: Schedule, use: End, dim: int, axis: str) -> Cause | None:
     """What keeps an axis off one dimension of one operand."""
     node, position = use
     signature, placement = node.signature, schedule.placements[node.index]

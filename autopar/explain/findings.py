@@ -13,9 +13,9 @@ from autopar.explain import diagnosis
 from autopar.explain.diagnosis import CauseKind, Positions
 from autopar.explain.paths import AxisTrace
 from autopar.explain.strategy import Strategy
+from autopar.ir.program import Op
+from autopar.ir.source import short
 from autopar.layouts.mesh import Axes
-from autopar.program.ir import Op
-from autopar.program.source import short
 from autopar.schedule.ir import Move, Run, Schedule
 
 _SUMS = ("all-reduce", "reduce-scatter")

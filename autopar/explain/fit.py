@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from autopar.cost.memory import Held, Usage
 from autopar.errors import AutoparError
 from autopar.explain.storage import undivided
-from autopar.program.source import short
+from autopar.ir.source import short
 from autopar.schedule.ir import Schedule
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import pin_of

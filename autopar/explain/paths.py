@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autopar.explain.diagnosis import Cause, blocker, conflict, describe, why_moved
+from autopar.ir.program import Value
 from autopar.layouts.layout import Layout
-from autopar.program.ir import Value
 from autopar.schedule.ir import Move, Schedule
 from autopar.spmd.graph import End, Node, pin_of
 from autopar.spmd.placement import split_axes
+from autopar.traversal import reachable
 
 
 class Hop(NamedTuple):
@@ -63,18 +63,17 @@ class AxisTrace:
 
     def pin_behind(self, value: Value) -> Node | None:
         """The nearest pin on this axis that an unbroken run of values ties to this one."""
-        first = self._maker(value)
-        pending, seen = deque([first]), {first}
-        while pending and first not in self._unpinned:
-            node = pending.popleft()
+
+        def tied(node: Node) -> Iterator[Node]:
+            for hop in filter(self._keeps_dimension, (*self._reads(node), *self._onwards(node))):
+                yield from (self._maker(hop.value), hop.use.node)
+
+        seen = []
+        for node in reachable({self._maker(value)} - self._unpinned, tied):
             if (pinned := pin_of(node)) and self.axis in pinned[0].layout.split_axes:
                 return node
-            hops = [*self._reads(node), *self._onwards(node)]
-            for hop in (hop for hop in hops if self._keeps_dimension(hop)):
-                fresh = [n for n in (self._maker(hop.value), hop.use.node) if n not in seen]
-                seen.update(fresh)
-                pending += fresh
-        self._unpinned |= seen
+            seen.append(node)
+        self._unpinned.update(seen)
         return None
 
     def why_left(self, move: Move) -> Cause:
@@ -131,16 +130,11 @@ class AxisTrace:
         return self.why_absent(broken.value, [broken.use])
 
     def _earlier_drop(self, node: Node) -> Cause | None:
-        pending, seen = deque([node]), {node}
-        while pending:
-            node = pending.popleft()
-            if hop := self._gathered_operand(node):
+        for maker in reachable([node], lambda n: (self._maker(x.value) for x in self._reads(n))):
+            if hop := self._gathered_operand(maker):
                 dim = self.schedule.made(hop.value).dim_of(self.axis)
                 assert dim is not None
                 return why_moved(self.schedule, hop.use, dim, self.axis)
-            makers = dict.fromkeys(self._maker(hop.value) for hop in self._reads(node))
-            pending += (maker for maker in makers if maker not in seen)
-            seen.update(makers)
         return None
 
     def _maker(self, value: Value) -> Node:
@@ -177,13 +171,18 @@ class AxisTrace:
     ) -> dict[Node, Hop]:
         """The last hop of the shortest path to each node."""
         arrivals: dict[Node, Hop] = {}
-        pending = deque(starts)
-        while pending:
-            for hop in self._onwards(pending.popleft()):
-                node = hop.use.node
-                if node not in arrivals and node.role != "argument" and allowed(hop):
-                    arrivals[node] = hop
-                    pending.append(node)
+
+        def onwards(node: Node) -> Iterator[Node]:
+            for hop in self._onwards(node):
+                if (
+                    (user := hop.use.node) not in arrivals
+                    and user.role != "argument"
+                    and allowed(hop)
+                ):
+                    arrivals[user] = hop
+                    yield user
+
+        list(reachable(starts, onwards))
         return arrivals
 
     def _path_to(self, last: Hop, arrivals: dict[Node, Hop], starts: set[Node]) -> list[Hop]:

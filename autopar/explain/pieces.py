@@ -6,7 +6,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from autopar.program.ir import Op, Program
+from autopar.ir.program import Program
+from autopar.ir.scan import Scan, scans_in
 from autopar.schedule.ir import Schedule
 
 
@@ -17,12 +18,12 @@ class Pieces(NamedTuple):
 
 def pieces(schedule: Schedule) -> Pieces:
     program, chunks = schedule.graph.program, Counter[str]()
-    for op in program.walk():
-        if op.params.get("pieces") == "chunks":
-            chunks[op.origin.source] = max(chunks[op.origin.source], op.params["length"])
-    micro_batches = math.prod(op.params["length"] for op in micro_batch_loops(program))
+    for scan in scans_in(program.walk()):
+        if scan.tiling == "chunks":
+            chunks[scan.op.origin.source] = max(chunks[scan.op.origin.source], scan.length)
+    micro_batches = math.prod(scan.length for scan in micro_batch_loops(program))
     return Pieces(micro_batches, dict(chunks.most_common()))
 
 
-def micro_batch_loops(program: Program) -> list[Op]:
-    return [op for op in program.walk() if op.params.get("pieces") == "micro-batches"]
+def micro_batch_loops(program: Program) -> list[Scan]:
+    return [scan for scan in scans_in(program.walk()) if scan.tiling == "micro-batches"]

@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
+from autopar.ir.program import Value
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Value
 from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import local_bytes, pin_of
 

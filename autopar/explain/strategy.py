@@ -7,10 +7,10 @@ from collections import defaultdict
 
 from autopar.explain.anatomy import Anatomy, Role
 from autopar.explain.pieces import pieces
-from autopar.passes.pipelining.timetable import timetable_of
 from autopar.schedule.ir import Move, Run, Schedule
 from autopar.spmd.graph import Node
 from autopar.spmd.placement import IDLE
+from autopar.transforms.pipeline.schedule import pipeline_of
 
 DATA, ZERO, FSDP = "data-parallel", "ZeRO-1 data-parallel", "FSDP"
 TENSOR, SEQUENCE, EXPERT = "tensor-parallel", "sequence-parallel", "expert-parallel"
@@ -23,7 +23,7 @@ _WORTH_NAMING = 0.25  # of the work, for an axis's second use
 class Strategy:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.anatomy = schedule, Anatomy(schedule.graph)
-        self.table = timetable_of(schedule.graph.program)
+        self.table = pipeline_of(schedule.graph.program)
 
     @functools.cached_property
     def uses(self) -> dict[str, list[str]]:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from autopar.cost.machine import Machine
 from autopar.cost.prices import compute_seconds
 from autopar.explain.findings import Collective
-from autopar.passes.pipelining.timetable import timetable_of
 from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import Node
 from autopar.spmd.placement import split_axes
+from autopar.transforms.pipeline.schedule import pipeline_of
 
 MATMULS, OTHER_OPS, RECOMPUTATION = "matmuls and attention", "other ops", "recomputation"
 REPEATED, PADDING, BUBBLE, WAITING = "repeated work", "padding", "bubble", "waiting for the links"
@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 class Timing:
     def __init__(self, schedule: Schedule, machine: Machine) -> None:
-        self.schedule, table = schedule, timetable_of(schedule.graph.program)
+        self.schedule, table = schedule, pipeline_of(schedule.graph.program)
         self._table = table
         self.seconds = {
             node: seconds

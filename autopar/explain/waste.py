@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from autopar.analysis.dimensions import ends_of
 from autopar.cost.forecast import Totals, communication
 from autopar.cost.machine import Machine
 from autopar.cost.prices import attention_seconds, kernel_use, local_flops
@@ -17,11 +18,12 @@ from autopar.explain.paths import AxisTrace
 from autopar.explain.storage import undivided
 from autopar.explain.strategy import DATA, FSDP, REPLICATED, SPLIT, ZERO, Strategy
 from autopar.explain.timing import Timing
-from autopar.program.ir import Value
-from autopar.program.source import short
+from autopar.ir.program import Value
+from autopar.ir.source import short
 from autopar.schedule.ir import Move, moves_of
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Node
+from autopar.traversal import reachable
 
 LEAST_SHARE = 0.03  # of the step, for a cost to be worth a reader's time
 _LEAST_BUBBLE = 0.2
@@ -114,17 +116,17 @@ class Waste:
         self, culprits: Sequence[tuple[Cause, str]], blamed: set[tuple[Node, str]]
     ) -> float:
         graph, mesh = self.schedule.graph, self.schedule.mesh
-        pending = [(cause.node, axis) for cause, axis in culprits]
         own: dict[Node, list[str]] = defaultdict(list)
-        while pending:
-            node, axis = pair = pending.pop()
-            if pair in blamed or axis not in self.times.idle_axes(node):
-                continue
-            blamed.add(pair)
-            own[node].append(axis)
-            data = [x for x in (*node.op.operands, *node.op.results) if self._is_data(x)]
-            near = (end.node for x in data for end in (graph.made_by[x], *graph.used_by[x]))
-            pending += ((other, axis) for other in near)
+
+        def blame(pair: tuple[Node, str]) -> Iterator[tuple[Node, str]]:
+            node, axis = pair
+            if pair not in blamed and axis in self.times.idle_axes(node):
+                blamed.add(pair)
+                own[node].append(axis)
+                data = filter(self._is_data, (*node.op.operands, *node.op.results))
+                yield from ((end.node, axis) for x in data for end in ends_of(graph, x))
+
+        list(reachable(((cause.node, axis) for cause, axis in culprits), blame))
         seconds = self.times.seconds
         return sum(seconds.get(n, 0.0) * (1 - 1 / mesh.ways(tuple(a))) for n, a in own.items())
 

@@ -17,15 +17,15 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from autopar.errors import AutoparError
 from autopar.exchange.steps import run_step
+from autopar.ir import memory
+from autopar.ir.context import as_written, at_line
+from autopar.ir.program import Origin, Value
+from autopar.ir.promotion import standard_promotion
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.lowering.buckets import run_together
 from autopar.lowering.ordering import in_order, needs_order
 from autopar.lowering.rings import run_ring
-from autopar.program import memory
-from autopar.program.context import as_written, at_line
-from autopar.program.ir import Origin, Value
-from autopar.program.promotion import standard_promotion
 from autopar.schedule.ir import (
     Barrier,
     Block,

@@ -25,9 +25,9 @@ from jax.sharding import Mesh
 
 from autopar import compat
 from autopar.exchange import device
+from autopar.ir import memory
+from autopar.ir.promotion import standard_promotion
 from autopar.layouts.mesh import AnyMesh
-from autopar.program import memory
-from autopar.program.promotion import standard_promotion
 
 
 def needs_order(mesh: AnyMesh) -> bool:

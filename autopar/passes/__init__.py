@@ -1,1 +1,1 @@
-"""Rewrites from Program to Program, before the search."""
+"""The rewrites from Program to Program that always run, before the planner."""

@@ -1,4 +1,7 @@
-"""Replaces an op that has no rule with the ordinary JAX that it lowers to."""
+"""Replaces an op that has no rule with the ordinary JAX that it lowers to.
+
+y = my_square_p.bind(x)  ->  y = mul(x, x)
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,14 @@ from typing import Any
 
 import jax
 
-from autopar.program import divergence
-from autopar.program.context import traced_mesh
-from autopar.program.definitions import lowered_function, traced_like
-from autopar.program.ir import Op, Program, Value
-from autopar.program.names import ForeignName
-from autopar.program.trace import inlined
+from autopar.ir import divergence
+from autopar.ir.builder import Builder
+from autopar.ir.context import traced_mesh
+from autopar.ir.definitions import lowered_function, traced_like
+from autopar.ir.names import ForeignName
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.trace import inlined
+from autopar.ir.transform import edit
 from autopar.rules import RULES
 from autopar.spmd.rewriter import Rewriter
 
@@ -25,16 +30,16 @@ class _Endless(Exception):
 
 
 def inline_definitions(block: Program, rewriter: Rewriter, depth: int = 0) -> None:
-    ops: list[Op] = []
-    replaced: dict[Value, Value] = {}
-    for op in block.ops:
-        op.operands, body = [replaced.get(value, value) for value in op.operands], None
+    out = Builder(rewriter.mesh)
+
+    def visit(op: Op, operands: list[Value]) -> list[Value] | None:
+        op.operands, body = operands, None
         with contextlib.suppress(*(() if depth else (_Endless,))):  # the outermost op stays
             body = _body(op, rewriter, depth)
-        ops += body.ops if body else [op]
-        if body:
-            replaced.update(zip(op.results, body.outputs, strict=True))
-    block.ops, block.outputs = ops, [replaced.get(value, value) for value in block.outputs]
+        out.ops += body.ops if body else ()
+        return body.outputs if body else None
+
+    edit(block, visit, out)
 
 
 def _body(op: Op, rewriter: Rewriter, depth: int) -> Program | None:

@@ -1,5 +1,8 @@
 """Applies each rule's own rewrite, and merges equal ops.
 
+    concatenate([x[1:], x[:1]])  ->  splice(x)
+    sin(x) + sin(x)              ->  y = sin(x); y + y
+
 XLA merges repeated work, collectives included, so the forecast must do so first.
 """
 
@@ -7,34 +10,31 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from autopar.program.ir import Op, Program, Value
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.transform import Replacements, edit
 from autopar.spmd.rewriter import Rewriter
 
 
 def rewrite_and_merge(block: Program, rewriter: Rewriter) -> None:
-    replaced: dict[Value, Value] = {}
+    replaced = Replacements()
     seen: dict[Hashable, list[Value]] = {}
 
-    def restate(op: Op) -> list[Value]:
-        traits, key = rewriter.traits(op), (op.kind(), *op.operands)
+    def visit(op: Op, operands: list[Value]) -> list[Value]:
+        op.operands, traits = operands, rewriter.traits(op)
         if op.has_effects or op.regions or traits.ports or traits.stateful:
             return rewriter.add(op)
-        if key not in seen:
+        if (results := seen.get(key := (op.kind(), *operands))) is None:
             rewrite = None if op.result_pin else rewriter.meaning(op).rewrite
-            results = rewrite(op, rewriter) if rewrite else None
-            seen[key] = rewriter.add(op) if results is None else list(results)
-        return seen[key]
+            new = rewrite(op, rewriter) if rewrite else None
+            seen[key] = results = rewriter.add(op) if new is None else list(new)
+        return results
 
-    def visit(op: Op) -> list[Value]:
-        op.operands = [replaced.get(value, value) for value in op.operands]
-        results = restate(op)
-        if results is not op.results:
-            replaced.update(zip(op.results, results, strict=True))
+    def revisit(op: Op) -> list[Value]:
+        results = visit(op, [replaced[x] for x in op.operands])
+        replaced.update(zip(op.results, results, strict=True))
         return results
 
     rewriter.uses.update([*block.outputs, *(value for op in block.ops for value in op.operands)])
-    rewriter.ops, rewriter.revisit = [], visit
-    for op in block.ops:
-        visit(op)
-    block.ops, rewriter.revisit = rewriter.ops, None
-    block.outputs = [replaced.get(value, value) for value in block.outputs]
+    rewriter.revisit = revisit
+    edit(block, visit, rewriter, replaced)
+    rewriter.revisit = None

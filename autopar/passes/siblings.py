@@ -1,5 +1,7 @@
 """Merges the shifts of one array, or a few wide cuts from it, into one op.
 
+    a = roll(x, 1); b = roll(x, 2)  ->  a, b = splice(x)
+
 A halo that several need is then sent once, and their messages share permutes.
 """
 
@@ -7,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from autopar.program.ir import Op, Program
+from autopar.ir.program import Op, Program
 from autopar.rules.boxes import Splice
 from autopar.spmd.rewriter import Rewriter
 

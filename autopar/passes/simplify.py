@@ -1,4 +1,4 @@
-"""Readies a traced program for planning: the passes in their order, each of them verified."""
+"""Readies a traced program for planning: the passes in their order."""
 
 from __future__ import annotations
 
@@ -6,30 +6,42 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autopar.garbage import collection_paused
+from autopar.ir.program import Program, Value
+from autopar.ir.verifier import verifies_every_step, verify
 from autopar.layouts.mesh import MeshShape
-from autopar.passes.bounds import localize_indexing
 from autopar.passes.cheap_ops import copy_cheap_ops
-from autopar.passes.framing import frame_uneven_dims
+from autopar.passes.index_bounds import localize_indexing
 from autopar.passes.inlining import inline_definitions
-from autopar.passes.margins import fold_margins
-from autopar.passes.padding import fold_into_padding
 from autopar.passes.rewriting import rewrite_and_merge
 from autopar.passes.siblings import merge_siblings
-from autopar.passes.verifier import verify
-from autopar.program.ir import Program, Value
+from autopar.passes.spatial.halo_padding import fuse_pads_into_halos
+from autopar.passes.spatial.offset_padding import pad_uneven_slices
+from autopar.passes.spatial.window_padding import fold_into_padding
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import RuleTable
 
-# Each changes one block in place, as far as its ops' rules allow, and may leave dead ops behind.
-PASSES: dict[str, Callable[[Program, Rewriter], None]] = {
-    "inlining": inline_definitions,
-    "rewrites": rewrite_and_merge,
-    "cheap_ops": copy_cheap_ops,
-    "padding": fold_into_padding,
-    "margins": fold_margins,
-    "framing": frame_uneven_dims,
-    "siblings": merge_siblings,
-    "bounds": localize_indexing,
+Pass = Callable[[Program, Rewriter], None]
+
+
+def _on_each_block(run: Pass) -> Pass:
+    def on_program(program: Program, rewriter: Rewriter) -> None:
+        for block in list(program.blocks()):
+            run(block, rewriter)
+            block.drop_dead_ops()
+
+    return on_program
+
+
+# Each changes the program in place, as far as its ops' rules allow.
+PASSES: dict[str, Pass] = {
+    "inlining": _on_each_block(inline_definitions),
+    "rewrites": _on_each_block(rewrite_and_merge),
+    "cheap_ops": _on_each_block(copy_cheap_ops),
+    "window_padding": _on_each_block(fold_into_padding),
+    "halo_padding": _on_each_block(fuse_pads_into_halos),
+    "offset_padding": pad_uneven_slices,
+    "siblings": _on_each_block(merge_siblings),
+    "index_bounds": _on_each_block(localize_indexing),
 }
 
 
@@ -44,8 +56,7 @@ def simplify(
     """`constants` are the inputs whose contents are known: NumPy arrays that were closed over."""
     rewriter = Rewriter(mesh, rules, constants)
     for name, run in PASSES.items():
-        for block in list(program.blocks()):
-            run(block, rewriter)
-            block.drop_dead_ops()
-        verify(program, name)
+        run(program, rewriter)
+        if verifies_every_step():
+            verify(program, name)
         after(name, program)

@@ -6,15 +6,16 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from autopar.cost.flags import default_flags
-from autopar.cost.forecast import Totals, totals, wire_bytes
+from autopar.cost.forecast import Totals, wire_bytes
 from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
 from autopar.cost.memory import Usage
+from autopar.cost.priced import Priced
 from autopar.errors import AutoparError
 from autopar.explain import findings
 from autopar.explain.alternatives import Problem, alternatives
@@ -27,14 +28,16 @@ from autopar.explain.timing import Timing
 from autopar.explain.waste import Finding, Waste
 from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
+from autopar.planner.memory import Budget
+from autopar.planner.plan import Goal
 from autopar.report import detail, outline, page, screen
 from autopar.report.digest import PlanView
 from autopar.report.verdict import left_out
 from autopar.schedule.ir import Run, Schedule
-from autopar.search.economies import Budget
-from autopar.search.pipelines import Wanted
 from autopar.sizes import format_bytes, format_seconds
 from autopar.spmd.graph import Graph
+from autopar.transforms.base import Transform
+from autopar.transforms.pipeline import Pipeline
 
 
 class Settings(NamedTuple):
@@ -44,7 +47,22 @@ class Settings(NamedTuple):
     op_specs: Mapping[str, Any]
     compiler_options: Mapping[str, Any]
     recompute: bool
-    pipeline: Wanted
+    pipeline: Pipeline | Literal[False] | None
+
+    def record(
+        self, plan: Priced, transforms: Sequence[Transform], traced: str
+    ) -> saving.SavedPlan:
+        figures = round(wire_bytes(plan.schedule)), plan.usage.peak, plan.seconds
+        about = {
+            "strategy": self.strategy,
+            "hardware": self.hardware.to_json(),
+            "op_specs": saving.encode_specs(self.op_specs),
+            "traced": traced,
+            "forecast": dict(
+                zip(("wire_bytes", "peak_bytes", "step_seconds"), figures, strict=True)
+            ),
+        }
+        return saving.record(plan.schedule, transforms, about)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,9 +71,8 @@ class Plan:
 
     mesh: AnyMesh
     _settings: Settings
-    _schedule: Schedule
-    _usage: Usage
-    _machine: Machine
+    _priced: Priced
+    _transforms: tuple[Transform, ...]
     in_shardings: tuple[Any, ...]
     kwarg_shardings: dict[str, Any]
     out_shardings: Any
@@ -63,6 +80,22 @@ class Plan:
     _result_paths: list[str]
     _name: str  # of the function
     _asked: Graph  # before the search rewrote it
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._priced.schedule
+
+    @property
+    def _usage(self) -> Usage:
+        return self._priced.usage
+
+    @property
+    def _totals(self) -> Totals:
+        return self._priced.totals
+
+    @property
+    def _machine(self) -> Machine:
+        return self._priced.machine
 
     @property
     def hardware(self) -> Hardware:
@@ -117,8 +150,8 @@ class Plan:
         settings, times = self._settings, self._timing
         waste = Waste(self._strategy, times, self._machine, self._totals)
         found = waste.findings(self.peak_bytes)
-        budget = Budget(settings.memory_limit, settings.recompute)
-        problem = Problem(self._asked, settings.strategy, self.hardware, budget)
+        goal = Goal(settings.strategy, Budget(settings.memory_limit, settings.recompute))
+        problem = Problem(self._asked, goal, self.hardware)
         found += alternatives(problem, times, self._time_by_kind, self.collectives, found)
         return tuple(sorted(found, key=lambda finding: -finding.seconds))
 
@@ -288,20 +321,8 @@ class Plan:
         return self._timing.parts(self._totals.compute_seconds, self.step_seconds)
 
     @functools.cached_property
-    def _totals(self) -> Totals:
-        return totals(self._schedule, self._machine)
-
-    @functools.cached_property
     def _saved(self) -> saving.SavedPlan:
-        figures = ("wire_bytes", "peak_bytes", "step_seconds")
-        about = {
-            "strategy": self._settings.strategy,
-            "hardware": self.hardware.to_json(),
-            "op_specs": saving.encode_specs(self._settings.op_specs),
-            "traced": self._traced,
-            "forecast": {name: getattr(self, name) for name in figures},
-        }
-        return saving.record(self._schedule, about)
+        return self._settings.record(self._priced, self._transforms, self._traced)
 
 
 def checked(plan: object) -> Plan:

@@ -4,74 +4,79 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from autopar.errors import AutoparError
+from autopar.ir.numbering import constant_ops, numbered_values
+from autopar.ir.program import Program, Value
 from autopar.layouts.layout import Layout
+from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin
-from autopar.passes.variants import rewritten
-from autopar.plan.fingerprint import fingerprint, slots_of, values_of
+from autopar.plan import configs, migrations
+from autopar.plan.fingerprint import fingerprint, slots_of
 from autopar.plan.saving import SavedPlan, saved_mesh
-from autopar.program.ir import Value
-from autopar.schedule.holds import with_holds
 from autopar.spmd.graph import End, Graph, Node, pin_of
 from autopar.spmd.placement import IDLE, Placement, every_placement
+from autopar.transforms.base import Transform
 
-Decisions = tuple[Graph, list[Placement]]
+
+class Decisions(NamedTuple):
+    transforms: tuple[Transform, ...]
+    graph: Graph  # that they lead to
+    placements: Sequence[Placement]
 
 
 class OutOfDate(AutoparError):
     """The function may be the same, but the program or its rules are not those of the plan."""
 
 
-def restore(saved: SavedPlan, graph: Graph, traced: str) -> Decisions:
-    """`traced` is the fingerprint of the program before any pass."""
-    content = saved._content
-    _check_same_call(saved, graph, traced)
+def restore(saved: SavedPlan, graph: Graph) -> Decisions:
+    content, transforms, is_old = saved._content, [], saved._version < 3
     try:
-        for rewrite in content.get("rewrites", ()):
-            graph = rewritten(graph, *rewrite)
+        for entry in migrations.old_transforms(content) if is_old else content["transforms"]:
+            transforms.append(entry(graph) if is_old else configs.decode(entry))
+            graph = transforms[-1].apply(graph)
     except AutoparError as error:
-        raise OutOfDate(f"The plan's rewrites do not fit the program: {error}") from error
-    graph = with_holds(graph) if content["holds"] else graph
-    if content["program"] != fingerprint(graph.program):
+        raise OutOfDate(f"The plan's transforms do not fit the program: {error}") from error
+    program = graph.program
+    if content["program"] != (migrations.old_fingerprint if is_old else fingerprint)(program):
         raise OutOfDate(
             "The plan is for another program: the rules or the version of autopar rewrite it "
             "otherwise. Plan again."
         )
-    values, slots = list(values_of(graph.program)), list(slots_of(graph.program))
+    skipped = () if is_old else constant_ops(program)
+    values, slots = numbered_values(program, skipped), list(slots_of(program, skipped))
     if (len(values), len(slots)) != (len(content["made"]), len(content["needed"])):
         raise AutoparError("The plan is damaged: it has not one layout for each value. Plan again.")
-    layouts = _layouts(content)
-    made = dict(zip(values, content["made"], strict=True))
-    needed = dict(zip((graph.reader[slot] for slot in slots), content["needed"], strict=True))
+    layouts, scalar = _layouts(content), Layout(())
+    made = {x: layouts[number] for x, number in zip(values, content["made"], strict=True)}
+    needed = {graph.reader[x]: layouts[n] for x, n in zip(slots, content["needed"], strict=True)}
     found: dict[object, Placement] = {}
     chosen = []
     for node in graph.nodes:
-        operands = tuple(layouts[needed[End(node, at)]] for at in range(len(node.op.operands)))
-        key = (node.kind, operands, tuple(layouts[made[value]] for value in node.op.results))
+        operands = tuple(needed.get(End(node, at), scalar) for at in range(len(node.op.operands)))
+        key = (node.kind, operands, tuple(made.get(value, scalar) for value in node.op.results))
         if key not in found:
             found[key] = _placement(graph, node, *key[1:])
         chosen.append(found[key])
-    return graph, chosen
+    return Decisions(tuple(transforms), graph, chosen)
 
 
-def _check_same_call(saved: SavedPlan, graph: Graph, traced: str) -> None:
+def check_same_call(saved: SavedPlan, program: Program, mesh: MeshShape, traced: str) -> None:
+    """Of the program before any pass, whose fingerprint is `traced`."""
     content = saved._content
-    if saved_mesh(saved) != graph.mesh:
+    traced = migrations.old_fingerprint(program) if saved._version == 2 else traced
+    if saved_mesh(saved) != mesh:
         raise AutoparError(
-            f"The plan is for the mesh {saved_mesh(saved)}, not {graph.mesh}. "
-            "Plan again for this mesh."
+            f"The plan is for the mesh {saved_mesh(saved)}, not {mesh}. Plan again for this mesh."
         )
-    for was, value in zip(content["inputs"], graph.program.inputs, strict=False):
+    for was, value in zip(content["inputs"], program.inputs, strict=False):
         if was != repr(value):
             raise AutoparError(
                 f"The plan is for another program: {value.name} was {was}, and is now {value}. "
                 "Plan again for these arguments."
             )
-    if content.get("traced", traced) != traced or len(content["inputs"]) != len(
-        graph.program.inputs
-    ):
+    if content.get("traced", traced) != traced or len(content["inputs"]) != len(program.inputs):
         raise AutoparError(
             "The plan is for another program: the function, its static arguments or the version "
             "of JAX have changed what is traced. Plan again."
@@ -88,7 +93,9 @@ def with_saved_boundary(saved: SavedPlan, graph: Graph) -> Graph:
     ]
     numbers = content.get("results")
     results = (
-        _version_1_results(content, graph, arguments)
+        migrations.version_1_results(
+            content, graph, layouts, lambda found: _can_lie(program.outputs, found, graph)
+        )
         if numbers is None
         else [layouts[n] for n in numbers]
     )
@@ -102,39 +109,6 @@ def with_saved_boundary(saved: SavedPlan, graph: Graph) -> Graph:
     inputs, outputs = _pinned(arguments, boundary.inputs), _pinned(results, boundary.outputs)
     pinned = dataclasses.replace(boundary, inputs=inputs, outputs=outputs)
     return Graph(program, pinned, graph.rules, graph.mesh, graph)
-
-
-def _version_1_results(
-    content: Mapping[str, Any], graph: Graph, arguments: Sequence[Layout]
-) -> list[Layout]:
-    """Version 1 lists the results' layouts after the operands of all top-level ops, and before
-    those within regions, with no count of either. So take the run of layouts that fits the results
-    and lies nearest to where today's program would have it, counted from either end."""
-    program = (with_holds(graph) if content["holds"] else graph).program
-    layouts, count = _layouts(content), len(program.outputs)
-    needed = [layouts[number] for number in content["needed"]]
-    from_start = sum(len(op.operands) for op in program.ops)
-    from_end = len(needed) - (len(list(slots_of(program))) - from_start)
-    exact = not any(op.regions for op in program.ops)
-
-    def fits(start: int) -> bool:
-        found, boundary = needed[start : start + count], graph.boundary
-        return (
-            _can_lie(program.outputs, found, graph)
-            and all(pin.admits(found[at]) for at, pin in boundary.outputs.items())
-            and all(
-                found[y] is arguments[x]
-                for y, x in boundary.donated.items()
-                if y not in boundary.outputs
-            )
-        )
-
-    starts = sorted(
-        range(len(needed) - count + 1),
-        key=lambda start: min((abs(start - from_end), 0), (abs(start - from_start), 1)),
-    )
-    start = from_end if exact else next(filter(fits, starts), from_end)
-    return needed[start : start + count]
 
 
 def _can_lie(values: Sequence[Value], layouts: Sequence[Layout], graph: Graph) -> bool:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from autopar.cost.hardware import Hardware
+from autopar.cost.migrations import upgraded_hardware
 from autopar.errors import AutoparError
 from autopar.files import write_whole, writing
+from autopar.ir.numbering import constant_ops, numbered_values
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.plan.fingerprint import digest, fingerprint, slots_of, values_of
+from autopar.plan import configs
+from autopar.plan.fingerprint import digest, fingerprint, slots_of
 from autopar.plan.schema import fault_in
 from autopar.schedule.ir import Schedule
+from autopar.transforms.base import Transform
 
-FORMAT, VERSION = "autopar plan", 2
+FORMAT, VERSION = "autopar plan", 3
 _LARGEST_FILE = 2**28  # bytes
 
 
@@ -31,8 +36,7 @@ class SavedPlan:
 
     @property
     def _version(self) -> int:
-        """Version 2 added the traced program's fingerprint, the boundary's layouts and rewrites."""
-        return 2 if "traced" in self._content else 1
+        return VERSION if "transforms" in self._content else 2 if "traced" in self._content else 1
 
     @property
     def wire_bytes(self) -> int:
@@ -48,9 +52,8 @@ class SavedPlan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes beside the target and renames, so a failure leaves an older file whole."""
-        header = {"format": FORMAT, "version": self._version, "checksum": _checksum(self._content)}
         with writing(f"the plan to {path}"):
-            write_whole(path, json.dumps({**header, **self._content}).encode() + b"\n")
+            write_whole(path, to_bytes(self))
 
     def __repr__(self) -> str:
         return f"<saved plan for the mesh {saved_mesh(self)}>"
@@ -61,9 +64,19 @@ def load_plan(path: str | os.PathLike[str]) -> SavedPlan:
     try:
         if Path(path).stat().st_size > _LARGEST_FILE:
             raise AutoparError(f"{path} is not a plan: it is larger than 256 MiB.")
-        content = json.loads(Path(path).read_bytes())
+        return from_bytes(Path(path).read_bytes(), path)
     except OSError as error:
         raise AutoparError(f"Cannot read the plan {path}: {error.strerror}.") from error
+
+
+def to_bytes(saved: SavedPlan) -> bytes:
+    header = {"format": FORMAT, "version": saved._version, "checksum": _checksum(saved._content)}
+    return json.dumps({**header, **saved._content}).encode() + b"\n"
+
+
+def from_bytes(text: bytes, path: object) -> SavedPlan:
+    try:
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise AutoparError(f"{path} is damaged: it is not JSON ({error}). Plan again.") from error
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
@@ -80,17 +93,19 @@ def load_plan(path: str | os.PathLike[str]) -> SavedPlan:
     return SavedPlan(content)
 
 
-def record(schedule: Schedule, about: Mapping[str, Any]) -> SavedPlan:
+def record(
+    schedule: Schedule, transforms: Sequence[Transform], about: Mapping[str, Any]
+) -> SavedPlan:
     """`about` has the strategy, hardware, op_specs, forecasts and traced fingerprint."""
     graph, root, numbers = schedule.graph, schedule.root, dict[Layout, int]()
-    made = [schedule.made(value) for value in values_of(graph.program)]
-    needed = [schedule.needed(graph.reader[slot]) for slot in slots_of(graph.program)]
+    constants = constant_ops(graph.program)
+    made = [schedule.made(value) for value in numbered_values(graph.program, constants)]
+    needed = [schedule.needed(graph.reader[slot]) for slot in slots_of(graph.program, constants)]
     content = {
         "mesh": list(graph.mesh.whole.items()),
         **about,
         "inputs": [repr(value) for value in graph.program.inputs],
-        "rewrites": graph.rewrites,
-        "holds": graph.saves_memory,
+        "transforms": list(map(configs.encode, transforms)),
         "program": fingerprint(graph.program),
         "made": [numbers.setdefault(layout, len(numbers)) for layout in made],
         "needed": [numbers.setdefault(layout, len(numbers)) for layout in needed],
@@ -110,6 +125,10 @@ def decisions_digest(saved: SavedPlan) -> str:
 
 def saved_mesh(saved: SavedPlan) -> MeshShape:
     return MeshShape(dict(saved._content["mesh"]))
+
+
+def saved_hardware(saved: SavedPlan) -> Hardware:
+    return Hardware.from_json(upgraded_hardware(saved._content["hardware"], saved._version))
 
 
 def saved_setting(saved: SavedPlan, name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from autopar.cost.hardware import Hardware
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import part_names
+from autopar.plan import configs
 
 Test = Callable[[Any], bool]
 
@@ -32,20 +33,23 @@ def fault_in(content: Mapping[str, Any], version: int) -> str | None:
     tests: dict[str, Test] = {
         "mesh": _list_of(_pair(_is_text, lambda size: _is_count(size) and size > 0)),
         "strategy": lambda name: name in ("auto", "propagate"),
-        "hardware": _is_hardware,
+        "hardware": _reads(Hardware.from_json),
         "op_specs": _list_of(_pair(_is_text, _list_of(is_entry))),
         "forecast": _is_forecast,
         "inputs": _list_of(_is_text),
-        "holds": lambda flag: isinstance(flag, bool),
         "program": _is_text,
         "layouts": _list_of(is_layout),
         "made": layout_numbers,
         "needed": layout_numbers,
     }
     if version > 1:
-        rewrites = _list_of(_pair(_is_text, _list_of(_list_of(_is_count))))
-        tests |= {"traced": _is_text, "rewrites": rewrites}
-        tests |= dict.fromkeys(("arguments", "results"), layout_numbers)
+        tests |= {"traced": _is_text, "arguments": layout_numbers, "results": layout_numbers}
+    if version > 2:
+        tests["transforms"] = _list_of(_reads(configs.decode))
+    else:
+        tests["holds"] = lambda flag: isinstance(flag, bool)
+    if version == 2:
+        tests["rewrites"] = _list_of(_pair(_is_text, _list_of(_list_of(_is_count))))
     if unknown := content.keys() - tests.keys():
         return f"it has the unknown entry {min(unknown)!r}"
     wrong = (name for name, test in tests.items() if name not in content or not test(content[name]))
@@ -76,9 +80,12 @@ def _is_forecast(figures: Any) -> bool:
     return all(isinstance(number, int | float) and 0 <= number < math.inf for number in numbers)
 
 
-def _is_hardware(fields: Any) -> bool:
-    try:
-        Hardware.from_json(fields)
-    except (AutoparError, TypeError, AttributeError):
-        return False
-    return True
+def _reads(read: Callable[[Any], object]) -> Test:
+    def test(entry: Any) -> bool:
+        try:
+            read(entry)
+        except (AutoparError, TypeError, AttributeError, ValueError):
+            return False
+        return True
+
+    return test

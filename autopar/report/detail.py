@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from autopar.errors import AutoparError
 from autopar.explain.diagnosis import ADVICE, describe, describe_pin, path_of, scope_of
 from autopar.explain.paths import AxisPath, AxisTrace, format_path
+from autopar.ir.program import Value
+from autopar.ir.source import short
 from autopar.layouts.mesh import MeshShape
 from autopar.paths import matches_end
-from autopar.program.ir import Value
-from autopar.program.source import short
 from autopar.report import digest
 from autopar.report.digest import PlanView
 from autopar.report.names import count_of, grouped, merged, printable, skeleton
@@ -22,7 +22,7 @@ from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import Node, pin_of
 
 _MOST = 8  # answers to one question; a narrower pattern shows the others
-# A question may spell `state/0/mu/w` as Python does, `state[0].mu['w']`.
+# A question may event `state/0/mu/w` as Python does, `state[0].mu['w']`.
 _SUBSCRIPT = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\d+)\]|\.(\w+)""")
 
 

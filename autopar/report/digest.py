@@ -14,10 +14,10 @@ from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.explain.recomputation import Recomputed
 from autopar.explain.strategy import Strategy
 from autopar.explain.timing import Timing
+from autopar.ir.program import Value
+from autopar.ir.source import short
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh
-from autopar.program.ir import Value
-from autopar.program.source import short
 from autopar.report.names import grouped, merged, skeleton
 from autopar.schedule.ir import Buffer, Schedule
 from autopar.spmd.graph import Node, local_bytes

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sized
 from importlib import resources
 
-from autopar.program.source import short
+from autopar.ir.source import short
 from autopar.report import digest, pictures, screen, stages, timeline, verdict
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, Palette, figure, render, table, tag

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 from jax.sharding import Mesh
 
+from autopar.ir.program import Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
-from autopar.program.ir import Value
 from autopar.report.digest import PlanView
 from autopar.report.markup import Markup, Palette, tag
 from autopar.schedule.ir import Run

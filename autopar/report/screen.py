@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from autopar.explain.findings import Collective, Loss
 from autopar.explain.strategy import RESHARD
-from autopar.program.source import short
+from autopar.ir.source import short
 from autopar.report import digest, stages, timeline, verdict
 from autopar.report.digest import PlanView
 from autopar.report.names import grouped, listed

@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.passes.pipelining.timetable import Timetable, timetable_of
+from autopar.ir.scan import scans_in
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, tag
 from autopar.report.names import count_of
+from autopar.transforms.pipeline.schedule import PipelineSchedule, pipeline_of
 
 _COLUMNS, _LINES = 40, 4  # of text, for one pass
 _WIDTH, _LABEL, _ROW, _MOST_ROWS, _MOST_CELLS = 1040, 64, 18, 16, 40
 
 
 class _Pass(NamedTuple):
-    table: Timetable
+    table: PipelineSchedule
     is_backward: bool
 
     def place(self, stage: int) -> int:
@@ -25,13 +26,13 @@ class _Pass(NamedTuple):
 
 
 def _passes(view: PlanView) -> list[_Pass]:
-    loops = (op for op in view.schedule.graph.program.walk() if "pipeline" in op.params)
-    return [_Pass(op.params["pipeline"], op.origin.backward) for op in loops]
+    loops = scans_in(view.schedule.graph.program.walk())
+    return [_Pass(loop.pipeline, loop.op.origin.backward) for loop in loops if loop.pipeline]
 
 
 def described(view: PlanView) -> str:
     """Empty without a pipeline."""
-    if not (table := timetable_of(view.schedule.graph.program)):
+    if not (table := pipeline_of(view.schedule.graph.program)):
         return ""
     rounds = f" in {table.repeats} rounds" * (table.repeats > 1)
     spare = table.rows * table.stages - table.layers

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from autopar.cost.forecast import Span, timeline
-from autopar.program.source import short
+from autopar.cost.forecast import Activity, timeline
+from autopar.ir.source import short
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, tag
 from autopar.schedule.ir import Block, Run, moves_of, regions_of
@@ -27,7 +27,7 @@ def lines(view: PlanView) -> list[str]:
     return [f"  {name:<8}|{''.join(row)}|" for name, row in zip(_LANES, shades, strict=True)]
 
 
-def _busy(spans: Sequence[Span], columns: int) -> np.ndarray:
+def _busy(spans: Sequence[Activity], columns: int) -> np.ndarray:
     """For each lane, the share of each equal stretch of time in which it is busy."""
     edges, busy = np.linspace(0, max(x.end for x in spans), columns + 1), np.zeros((2, columns))
     for span in spans:
@@ -55,7 +55,7 @@ def pictures(view: PlanView) -> Content:
     return [_picture(whole, caption, named=False), *trips]
 
 
-def _loops(view: PlanView) -> Iterator[tuple[float, Run, list[Span]]]:
+def _loops(view: PlanView) -> Iterator[tuple[float, Run, list[Activity]]]:
     runs = {id(each): times for each, times in view.schedule.walk()}
     for each, _ in view.schedule.walk():
         for block in regions_of(each) if isinstance(each, Run) and each.traits.trips else ():
@@ -68,7 +68,7 @@ def _is_innermost(block: Block) -> bool:
     return not any(isinstance(each, Run) and each.traits.trips for each in block.body)
 
 
-def _picture(spans: Sequence[Span], caption: str, named: bool) -> Markup:
+def _picture(spans: Sequence[Activity], caption: str, named: bool) -> Markup:
     room = _WIDTH - _LABEL
 
     def bar(lane: int, left: float, width: float, share: float, *title: Content) -> Markup:
@@ -92,7 +92,7 @@ def _picture(spans: Sequence[Span], caption: str, named: bool) -> Markup:
     return tag("figure", tag("svg.wide", names, bars, **box), tag("figcaption", caption))
 
 
-def _name(span: Span) -> str:
+def _name(span: Activity) -> str:
     each, seconds = span.instruction, format_seconds(span.end - span.start)
     if isinstance(each, Run):
         return f"{each.op.name} at {short(each.op.origin.source)}, {seconds}"

@@ -9,7 +9,7 @@ from autopar.cost.attained import COMPARED, MEDIAN_ERROR, RATIOS
 from autopar.explain import timing
 from autopar.explain.findings import Fallback
 from autopar.explain.waste import Finding
-from autopar.program.source import short
+from autopar.ir.source import short
 from autopar.report.digest import PlanView
 from autopar.report.names import count_of
 from autopar.sizes import format_bytes, format_seconds

@@ -22,7 +22,7 @@ from autopar.schedule.ir import (
     grows,
     is_backward,
     is_heavy,
-    is_hold,
+    is_residual,
     regions_of,
     with_inputs,
 )
@@ -100,7 +100,7 @@ def _anchors(
 
 def _cut_at_once(block: Block) -> set[Buffer]:
     """The slices that are held for the backward pass. XLA would keep the whole, and cut it then."""
-    held = {instruction.inputs[0] for instruction in block.body if is_hold(instruction)}
+    held = {instruction.inputs[0] for instruction in block.body if is_residual(instruction)}
     moves = (instruction for instruction in block.body if isinstance(instruction, Move))
     return {move.outputs[0] for move in moves if move.step.kind == "slice"} & held
 
@@ -110,7 +110,7 @@ def _waiting_operand(
 ) -> int | None:
     graph = schedule.graph
     if isinstance(instruction, Move) and graph.saves_memory:
-        holds = graph.made_by[instruction.outputs[0].value].node.traits.holds
+        holds = graph.made_by[instruction.outputs[0].value].node.traits.is_residual
         repeats = holds and instruction.step.kind != "slice"
         gathers = grows(instruction.step, schedule.mesh) and instruction.outputs[0] not in free
         return 0 if repeats or gathers else None

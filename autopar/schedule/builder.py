@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from autopar.exchange.reshard import Step, estimate, reshard_steps
+from autopar.ir.program import Op, Program, Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op, Program, Value
 from autopar.schedule.ir import Block, Buffer, Instruction, Move, Run, Schedule, grows
-from autopar.spmd.graph import End, Graph, Node
+from autopar.spmd.graph import End, Graph
 from autopar.spmd.placement import Placement
 
 
 def write(graph: Graph, placements: Sequence[Placement]) -> Schedule:
     placed = Schedule(graph, placements, Block((), [], ()))
-    nodes = {node.op: node for node in graph.nodes}
-    return Schedule(graph, placements, _BlockWriter(placed, nodes, graph.program).block)
+    return Schedule(graph, placements, _BlockWriter(placed, graph.program).block)
 
 
 class _BlockWriter:
     """Reductions come as early as they can and gathers as late, which holds the least memory."""
 
-    def __init__(self, schedule: Schedule, nodes: Mapping[Op, Node], program: Program) -> None:
-        self.schedule, self.graph, self.nodes = schedule, schedule.graph, nodes
+    def __init__(self, schedule: Schedule, program: Program) -> None:
+        self.schedule, self.graph = schedule, schedule.graph
         self.body: list[Instruction] = []
         self.versions: dict[Value, dict[Layout, Buffer]] = {}
         self.trees: dict[Value, dict[Layout, Step]] = {}
@@ -35,26 +34,25 @@ class _BlockWriter:
         self.block = Block(inputs, self.body, self._read(program, program.outputs))
 
     def _define(self, value: Value) -> Buffer:
-        buffer = Buffer(value, self.schedule.made(value))
+        (maker, position), placements = self.graph.made_by[value], self.schedule.placements
+        buffer = Buffer(value, placements[maker.index].results[position])
         self.versions[value] = versions = {buffer.layout: buffer}
-        maker = self.graph.made_by[value].node
-        if maker.traits.holds and (held := maker.op.operands[0]) in self.arguments:
+        if maker.traits.is_residual and (held := maker.op.operands[0]) in self.arguments:
             layout = self.schedule.made(held)  # an argument is still there, for nothing
             versions.setdefault(layout, self.versions[held][layout])
-        wanted = dict.fromkeys(map(self.schedule.needed, self.graph.used_by[value]))
-        self.trees[value] = _reshard_tree(tuple(versions), tuple(wanted), self.graph.mesh)
+        wanted = {placements[x.index].operands[at]: None for x, at in self.graph.used_by[value]}
+        if not wanted.keys() <= versions.keys():
+            self.trees[value] = _reshard_tree(tuple(versions), tuple(wanted), self.graph.mesh)
         return buffer
 
     def _run(self, op: Op) -> None:
-        inputs, node = self._read(op, op.operands), self.nodes.get(op)
+        inputs, node = self._read(op, op.operands), self.graph.node_of.get(op)
         traits = node.traits if node else self.graph.rules.rule_for(op).traits
-        regions = tuple(
-            _BlockWriter(self.schedule, self.nodes, region).block for region in op.regions
-        )
+        regions = tuple([_BlockWriter(self.schedule, region).block for region in op.regions])
         outputs = tuple(map(self._define, op.results))
         self.body.append(Run(op, traits, node, inputs, outputs, regions))
         for value in op.results:
-            for use in self.graph.used_by[value] if self.trees[value] else ():
+            for use in self.graph.used_by[value] if value in self.trees else ():
                 for step in self._path(value, self.schedule.needed(use)):
                     if grows(step, self.graph.mesh):
                         break
@@ -63,6 +61,9 @@ class _BlockWriter:
     def _read(self, owner: Op | Program, values: Sequence[Value]) -> tuple[Buffer, ...]:
         buffers = []
         for position, value in enumerate(values):
+            if value not in self.trees and len(versions := self.versions[value]) == 1:
+                buffers += versions.values()  # as most values are: read as they are made
+                continue
             use = self.graph.reader[owner, position]
             layout = self.schedule.needed(use)
             for step in self._path(value, layout):

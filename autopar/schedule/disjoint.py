@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import jax.numpy as jnp
 
-from autopar.program.ir import Op, Program, Value
+from autopar.ir.program import Op, Program, Value
 from autopar.schedule.ir import Block, Buffer, Instruction, Move, Run, map_blocks
 
 # For each buffer, mesh axes over which, taken together, each element has one term that is not zero.
@@ -23,6 +23,8 @@ def mark_disjoint(block: Block) -> Block:
     """
     disjoint: Disjoint = dict.fromkeys(block.inputs, _NONE)
     _follow(block, disjoint)
+    if not any(disjoint.values()):
+        return block
 
     def marked(each: Instruction) -> Instruction:
         if isinstance(each, Move) and _pools(each, disjoint):

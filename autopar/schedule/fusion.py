@@ -16,7 +16,7 @@ from autopar.schedule.ir import (
     Run,
     is_backward,
     is_heavy,
-    is_hold,
+    is_residual,
     regions_of,
 )
 
@@ -31,9 +31,9 @@ class Kernel(NamedTuple):
 
 
 def fuses(instruction: Instruction) -> bool:
-    if isinstance(instruction, Move):
-        return instruction.step.kind in ("slice", "mask")
-    return isinstance(instruction, Run) and instruction.traits.fuses
+    if isinstance(instruction, Run):
+        return instruction.traits.fuses
+    return isinstance(instruction, Move) and instruction.step.kind in ("slice", "mask")
 
 
 def aliases(instruction: Instruction) -> bool:
@@ -80,7 +80,10 @@ class Fusion:
             self._add(instruction)
 
     def stored(self, buffers: Iterable[Buffer]) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(b for buffer in buffers for b in self.backing.get(buffer, ())))
+        found: list[Buffer] = []
+        for buffer in buffers:
+            found += self.backing.get(buffer, ())
+        return tuple(dict.fromkeys(found) if len(found) > 1 else found)
 
     def _add(self, instruction: Instruction) -> None:
         reads, outputs = self.stored(instruction.inputs), instruction.outputs
@@ -95,9 +98,11 @@ class Fusion:
 
     def _is_inlined(self, buffer: Buffer, reads: Collection[Buffer]) -> bool:
         readers = self.readers.get(buffer, [])
-        read, size = sum(map(self.size, reads)), self.size(buffer)
         if buffer in self._outputs:
             return False
+        if len(readers) == 1 and fuses(readers[0]):  # by far the commonest case
+            return True
+        read, size = sum(map(self.size, reads)), self.size(buffer)
         cheap = self._into and read <= _SMALL_EXTRAS * size
         if cheap and all(_takes_in(reader, self._into) for reader in readers):
             return True
@@ -129,7 +134,7 @@ class Fusion:
 
     def _real_readers(self, buffer: Buffer) -> Iterator[Instruction]:
         for reader in self.readers.get(buffer, ()):
-            if is_hold(reader) or isinstance(reader, Barrier):
+            if is_residual(reader) or isinstance(reader, Barrier):
                 yield from self._real_readers(reader.outputs[reader.inputs.index(buffer)])
             else:
                 yield reader

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autopar.exchange.reshard import Step
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
-from autopar.program.ir import Op, Value
 from autopar.spmd.graph import End, Graph, Node
 from autopar.spmd.placement import Placement
 from autopar.spmd.rule import OpTraits
@@ -209,8 +209,8 @@ def known_trips(run: Run) -> int:
     return 1 if count is None else count
 
 
-def is_hold(instruction: Instruction | None) -> bool:
-    return isinstance(instruction, Run) and instruction.traits.holds
+def is_residual(instruction: Instruction | None) -> bool:
+    return isinstance(instruction, Run) and instruction.traits.is_residual
 
 
 def is_backward(instruction: Instruction) -> bool:

@@ -1,4 +1,4 @@
-"""From placements to the final Schedule: the passes in their order, each of them verified."""
+"""From placements to the final Schedule: the passes in their order."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from autopar.ir.verifier import verifies_every_step
 from autopar.schedule.barriers import insert_barriers
 from autopar.schedule.buckets import fill_buckets
 from autopar.schedule.builder import write
@@ -69,11 +70,13 @@ def build_schedule(
     after: Callable[[str, Schedule], None] = lambda name, schedule: None,
 ) -> Schedule:
     schedule = write(graph, placements)
-    verify(schedule)
+    if verifies_every_step():
+        verify(schedule)
     after(FIRST, schedule)
     for name, run in PASSES.items():
         if (root := run(schedule, target)) is not schedule.root:
             schedule = dataclasses.replace(schedule, root=root)
-            verify(schedule)
+            if verifies_every_step():
+                verify(schedule)
         after(name, schedule)
     return schedule

@@ -24,7 +24,6 @@ from autopar.schedule.ir import (
     regions_of,
     with_inputs,
 )
-from autopar.schedule.verifier import verify
 from autopar.spmd.graph import local_bytes
 
 _LEAST_BYTES = 2**20  # a smaller gather takes no longer than carrying its result would
@@ -62,7 +61,6 @@ def with_prefetch(schedule: Schedule, ties: bool) -> Schedule:
 
     if (root := map_blocks(schedule.root, rewrite)) is not schedule.root:
         schedule = dataclasses.replace(schedule, root=root)
-        verify(schedule)
     return schedule
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from autopar.program.printing import Names, place_of
+from autopar.ir.printing import Names, place_of
 from autopar.schedule.ir import (
     Block,
     Bucket,

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from autopar.schedule.ir import Block, Buffer, Move, Ring, Schedule, map_blocks, regions_of
-from autopar.schedule.verifier import verify
 
 # A ring is unrolled, and past this many devices its pieces are too thin and its program too long.
 _MOST_DEVICES = 8
@@ -43,9 +42,7 @@ def with_rings(schedule: Schedule, results: Collection[Buffer]) -> Schedule:
         body = [new for each in kept for new in pairs.get(id(each), [each])]
         return block._replace(body=body) if rings else block
 
-    schedule = dataclasses.replace(schedule, root=map_blocks(schedule.root, rewrite))
-    verify(schedule)
-    return schedule
+    return dataclasses.replace(schedule, root=map_blocks(schedule.root, rewrite))
 
 
 def _possible(block: Block) -> Iterator[Ring]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from autopar.errors import AutoparError
 from autopar.exchange.reshard import Step
+from autopar.ir.program import Op, Program, Value
 from autopar.layouts.layout import Layout
-from autopar.program.ir import Op, Program, Value
 from autopar.schedule.ir import (
     Barrier,
     Block,
@@ -136,7 +136,7 @@ class _Verifier:
         if given is wanted:
             return True
         maker = self.graph.made_by[wanted].node
-        return maker.traits.holds and maker.op.operands[0] is given
+        return maker.traits.is_residual and maker.op.operands[0] is given
 
 
 def _check_ahead(loop: Run, body: Block) -> None:

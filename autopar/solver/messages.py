@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopar.effort import EFFORT
+from autopar import thresholds
 from autopar.solver.problem import Costs, Labels, Problem
 
 
@@ -58,14 +58,14 @@ def relax(problem: Problem, tolerance: float) -> Relaxation:
 
     best: Labels = {}
     energy = gap = np.inf
-    for _ in range(EFFORT.message_rounds):
-        for _ in range(EFFORT.sweeps_per_round):
+    for _ in range(thresholds.MESSAGE_ROUNDS):
+        for _ in range(thresholds.SWEEPS_PER_ROUND):
             sweep(order, earlier, later)
             bound = sweep(order[::-1], later, earlier)
         labels = decode()
         if (found := problem.energy(labels)) < energy:
             best, energy = labels, found
-        stalled, gap = energy - bound > (1 - EFFORT.stalled) * gap, energy - bound
+        stalled, gap = energy - bound > (1 - thresholds.STALLED) * gap, energy - bound
         if gap <= tolerance * energy or stalled:
             break
     return Relaxation(best, gap, beliefs)

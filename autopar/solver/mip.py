@@ -12,7 +12,7 @@ import highspy
 import numpy as np
 from scipy import sparse
 
-from autopar.effort import EFFORT
+from autopar import thresholds
 from autopar.solver.problem import Costs, Problem
 
 
@@ -74,7 +74,7 @@ def solve(
 def _run(model: highspy.HighsLp, labels: int) -> Costs | None:
     highs = highspy.Highs()
     options: dict[str, bool | float | str]
-    options = {"output_flag": False, "parallel": "off", "mip_max_nodes": EFFORT.branch_nodes}
+    options = {"output_flag": False, "parallel": "off", "mip_max_nodes": thresholds.BRANCH_NODES}
     options |= {"mip_rel_gap": 1e-9, "mip_heuristic_effort": 0.0, "mip_detect_symmetry": False}
     for name, value in options.items():
         highs.setOptionValue(name, value)

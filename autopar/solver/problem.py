@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from autopar.effort import EFFORT
+from autopar import thresholds
 
 Costs = NDArray[np.float64]
 Labels = dict[int, int]
@@ -77,7 +77,7 @@ class Reduced:
         count, near = len(self.core.costs[i]), list(self.core.tables[i].values())
         if count == 1 or len(near) < 2:
             return True
-        return len(near) == 2 and near[0].size * near[1].shape[1] <= EFFORT.largest_elimination
+        return len(near) == 2 and near[0].size * near[1].shape[1] <= thresholds.LARGEST_ELIMINATION
 
     def _remove(self, i: int) -> None:
         core = self.core

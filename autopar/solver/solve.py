@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from autopar.effort import EFFORT
+from autopar import thresholds
 from autopar.solver import mip
 from autopar.solver.messages import Relaxation, relax
 from autopar.solver.problem import Costs, Labels, Problem, Reduced
@@ -37,11 +37,11 @@ def minimise_within(problem: Problem, weights: Mapping[int, Costs], budget: floa
 def _close_gap(core: Problem, relaxation: Relaxation, *, exact: bool) -> Labels:
     """A small problem goes to HiGHS whole. Of a large one, it relaxes the likeliest labels, and the
     few that it then mixes make a small problem."""
-    whole = exact and core.size() <= EFFORT.solved_whole
+    whole = exact and core.size() <= thresholds.SOLVED_WHOLE
     count = (
-        EFFORT.solved_whole
+        thresholds.SOLVED_WHOLE
         if whole
-        else max(math.isqrt(EFFORT.shortlisted // len([*core.edges()])), 2)
+        else max(math.isqrt(thresholds.SHORTLISTED // len([*core.edges()])), 2)
     )
     kept = {
         i: sorted({relaxation.labels[i], *belief.argsort(kind="stable")[:count].tolist()})
@@ -62,7 +62,7 @@ def _close_gap(core: Problem, relaxation: Relaxation, *, exact: bool) -> Labels:
 def _polish(problem: Problem, labels: Labels) -> Labels:
     """Single moves settle the ties that are too fine for the steps before."""
     labels, pending = dict(labels), sorted(problem.costs)
-    for _ in range(EFFORT.polish_visits * len(pending)):
+    for _ in range(thresholds.POLISH_VISITS * len(pending)):
         if not pending:
             break
         i = pending.pop()

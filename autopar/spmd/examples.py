@@ -15,10 +15,10 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 
 from autopar.errors import AutoparError
+from autopar.ir.builder import Builder
+from autopar.ir.program import Op, Origin, Program, Value
 from autopar.layouts.layout import Shape
 from autopar.layouts.mesh import MeshShape
-from autopar.program.builder import Builder
-from autopar.program.ir import Op, Origin, Program, Value
 from autopar.spmd.notation import REST, Notation, solve_sizes
 
 _GUESSES = (np.float32, np.int32, np.bool_, np.complex64, np.uint32)  # for a bare shape, in order

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from autopar.exchange.routing import Copy
 from autopar.layouts.layout import Reduction
 
@@ -43,10 +41,3 @@ class Sliding(NamedTuple):
     image_dims: Sequence[int]
     result_dims: Sequence[int] = ()
     padded_dims: Sequence[int] = ()  # of the images: those that it also pads itself
-
-
-class Bounds(NamedTuple):
-    """Each element of a value lies within these, as float64. They broadcast to its shape."""
-
-    low: np.ndarray
-    high: np.ndarray

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from autopar.ir.program import Op, Program, Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import Pin
-from autopar.program.ir import Op, Program, Value
 from autopar.spmd.placement import Placement
-from autopar.spmd.rule import FALLBACK, OpTraits, Port, RuleTable, Slot, signature_of, value_at
+from autopar.spmd.rule import (
+    FALLBACK,
+    OpTraits,
+    Port,
+    Rule,
+    RuleTable,
+    Slot,
+    signature_of,
+    value_at,
+)
 from autopar.spmd.signature import Dims, Signature, signature
 from autopar.spmd.site import Site
 
@@ -70,6 +81,24 @@ class End(NamedTuple):
     position: int
 
 
+class _Kinds(dict[Hashable, tuple[int, Signature]]):
+    """A number and a signature for each kind of node."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[Hashable, tuple[tuple[int, Signature], Op]] = {}
+
+    def of(self, op: Op, rule: Rule) -> tuple[int, Signature]:
+        # The copies of an op share its parameters, which is far quicker to see than equality.
+        at, types = op.origin, [(x.shape, x.dtype, x.on_host) for x in op.operands + op.results]
+        same = id(op.params), id(at.context), at.manual, at.divergent, op.operand_pin, op.result_pin
+        if (known := self._copies.get(copy := (op.name, same, *types))) is None:
+            if (found := self.get(key := op.kind())) is None:
+                self[key] = found = len(self), signature_of(rule, op)
+            self._copies[copy] = known = found, op.copy([], [])  # which keeps those ids in use
+        return known[0]
+
+
 class Graph:
     def __init__(
         self,
@@ -79,42 +108,103 @@ class Graph:
         mesh: MeshShape,
         like: Graph | None = None,
         saves_memory: bool = False,
-        rewrites: tuple[Any, ...] = (),
     ) -> None:
         """A graph `like` another numbers its kinds the same, so that they can share caches.
 
-        One that `saves_memory` has holds, and is scheduled for a low peak before speed. `rewrites`
-        are those that led here from the simplified program, for a saved plan to repeat.
+        One that `saves_memory` may gather again, and is scheduled for a low peak before speed.
         """
-        self.saves_memory, self.rewrites = saves_memory, rewrites
-        self.without_holds: Graph = like if like and saves_memory else self
+        self.saves_memory = saves_memory
         self.program, self.boundary, self.rules, self.mesh = program, boundary, rules, mesh
-        self.nodes: list[Node] = []
-        self.made_by: dict[Value, End] = {}
-        self.used_by: dict[Value, list[End]] = {}
-        self.reader: dict[Slot, End] = {}
-        self.trips_of: dict[Value, float] = {}
-        self._kinds: dict[Hashable, tuple[int, Signature]] = like._kinds if like else {}
-        self._add_inputs()
-        self._add_block(program, 1)
-        for index in range(len(program.outputs)):
-            if (program, index) not in self.reader:
-                end = Op("result", [], [], operand_pin=boundary.outputs.get(index))
-                self._add_port("result", Port(((program, index),), (), reduced=True), end, 1)
+        self.kinds: _Kinds = like.kinds if like else _Kinds()
+        self.analyses: dict[object, Any] = {}  # what is worth keeping of them, by the analysis
+
+    # A transform's result is often only the next one's input, so all these are made on demand.
+    @functools.cached_property
+    def _index(self) -> _Index:
+        return _Index(self)
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return self._index.nodes
+
+    @functools.cached_property
+    def made_by(self) -> dict[Value, End]:
+        return self._index.made_by
+
+    @functools.cached_property
+    def used_by(self) -> dict[Value, list[End]]:
+        return self._index.used_by
+
+    @functools.cached_property
+    def reader(self) -> dict[Slot, End]:
+        return self._index.reader
+
+    @functools.cached_property
+    def trips_of(self) -> dict[Value, float]:
+        return self._index.trips_of
+
+    @functools.cached_property
+    def node_of(self) -> dict[Op, Node]:
+        """Of each op that has no ports."""
+        return {node.op: node for node in self.nodes if node.role == "op"}
+
+    def is_heavy(self, op: Op) -> bool:
+        """Whether it is a matmul, a convolution or attention."""
+        rule = self.rules.rule_for(op)
+        is_light = rule.traits.fuses or rule.traits.ports
+        return not is_light and self.kinds.of(op, rule)[1].flops > 0
+
+    def with_program(self, program: Program) -> Graph:
+        """For another form of the program, with the same inputs and outputs."""
+        return Graph(program, self.boundary, self.rules, self.mesh, self)
+
+    def of_block(self, block: Program) -> Graph:
+        """A part of the program by itself, to be analysed."""
+        return Graph(block, Boundary(), self.rules, self.mesh, self)
+
+    def with_pins(self, change: Callable[[Pin], Pin], mesh: MeshShape) -> Graph:
+        """A copy on another mesh, with each pin changed to suit."""
+        program, old = self.program.copy(), self.boundary
+        for op in program.walk():
+            op.operand_pin = op.operand_pin and change(op.operand_pin)
+            op.result_pin = op.result_pin and change(op.result_pin)
+        inputs, outputs = (
+            {at: change(p) for at, p in x.items()} for x in (old.inputs, old.outputs)
+        )
+        return Graph(program, replace(old, inputs=inputs, outputs=outputs), self.rules, mesh, self)
+
+    def pins(self) -> list[Pin]:
+        return [pinned[0] for node in self.nodes if (pinned := pin_of(node))]
 
     def site(self, node: Node, placement: Placement) -> Site:
         return Site(node.op, node.signature, placement, self.mesh)
 
+
+class _Index:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, program = graph, graph.program
+        self.nodes: list[Node] = []
+        self.made_by: dict[Value, End] = {}
+        self.used_by: defaultdict[Value, list[End]] = defaultdict(list)
+        self.reader: dict[Slot, End] = {}
+        self.trips_of: dict[Value, float] = {}
+        self._add_inputs()
+        self._add_block(program, 1)
+        for index in range(len(program.outputs)):
+            if (program, index) not in self.reader:
+                end = Op("result", [], [], operand_pin=graph.boundary.outputs.get(index))
+                self._add_port("result", Port(((program, index),), (), reduced=True), end, 1)
+
     def _add_inputs(self) -> None:
         """A donated argument and the result that replaces it are one decision."""
-        replacing = {**self.boundary.updated, **self.boundary.donated}
+        replacing = {**self.graph.boundary.updated, **self.graph.boundary.donated}
         replaced_by = {source: result for result, source in replacing.items()}
-        for index, value in enumerate(self.program.inputs):
-            pin, sources = self.boundary.inputs.get(index), []
+        for index, value in enumerate(self.graph.program.inputs):
+            pin, sources = self.graph.boundary.inputs.get(index), []
             if (result := replaced_by.get(index)) is not None:
-                theirs = self.boundary.outputs.get(result)
+                theirs = self.graph.boundary.outputs.get(result)
                 if pin is None or theirs is None or pin == theirs:
-                    pin, sources = pin or theirs, [(self.program, result)]
+                    pin, sources = pin or theirs, [(self.graph.program, result)]
             start = Op("argument", [], [], result_pin=pin)
             self._add_port("argument", Port(tuple(sources), (value,), reduced=True), start, 1)
 
@@ -122,7 +212,7 @@ class Graph:
         self.trips_of.update(dict.fromkeys(block.inputs, trips))
         for op in block.ops:
             self.trips_of.update(dict.fromkeys(op.results, trips))
-            rule = self.rules.rule_for(op)
+            rule = self.graph.rules.rule_for(op)
             traits = rule.traits
             if traits.ports:
                 for port in traits.ports(op):
@@ -130,10 +220,7 @@ class Graph:
                 for region in op.regions:
                     self._add_block(region, trips * expected_runs(op, traits))
                 continue
-            key = op.kind()
-            if key not in self._kinds:
-                self._kinds[key] = len(self._kinds), signature_of(rule, op)
-            kind, derived = self._kinds[key]
+            kind, derived = self.graph.kinds.of(op, rule)
             node = Node(len(self.nodes), "op", op, traits, derived, kind, trips, rule is FALLBACK)
             self._add(node, [(op, position) for position in range(len(op.operands))])
 
@@ -143,12 +230,12 @@ class Graph:
         # Assigned, not passed to Op(), so that the values keep their true producers.
         op.operands = [value_at(slot) for slot in port.sources]
         op.results = list(port.targets)
-        key = (op.kind(), len(op.operands), port.reduced)
-        if key not in self._kinds:
-            self._kinds[key] = len(self._kinds), _through(op, port)
-        kind, derived = self._kinds[key]
-        is_seen = role != "port" and self.mesh.whole is not self.mesh
-        traits = OpTraits(aliases=True, allows=_has_whole_axes if is_seen else None)
+        kinds, key = self.graph.kinds, (op.kind(), len(op.operands), port.reduced)
+        if key not in kinds:
+            kinds[key] = len(kinds), _through(op, port)
+        kind, derived = kinds[key]
+        is_seen = role != "port" and self.graph.mesh.whole is not self.graph.mesh
+        traits = _OF_CALLERS if is_seen else _OF_PORTS
         node = Node(len(self.nodes), role, op, traits, derived, kind, trips)
         node.stays_split = port.stays_split
         self._add(node, port.sources)
@@ -157,16 +244,18 @@ class Graph:
         self.nodes.append(node)
         for position, (slot, value) in enumerate(zip(slots, node.op.operands, strict=True)):
             self.reader[slot] = end = End(node, position)
-            self.used_by.setdefault(value, []).append(end)
+            self.used_by[value].append(end)
         for position, value in enumerate(node.op.results):
             self.made_by[value] = End(node, position)
-            self.used_by.setdefault(value, [])
 
 
 def _has_whole_axes(site: Site) -> bool:
     """Callers know only the axes of their own mesh."""
     layouts, mesh = (*site.placement.operands, *site.placement.results), site.mesh
     return all(mesh.parts(mesh.wholes(axes)) == axes for each in layouts for axes in each.dims)
+
+
+_OF_PORTS, _OF_CALLERS = OpTraits(aliases=True), OpTraits(aliases=True, allows=_has_whole_axes)
 
 
 def _through(op: Op, port: Port) -> Signature:

@@ -11,10 +11,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.errors import AutoparError
 from autopar.exchange.reshard import reshard_steps, transfers
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import MeshShape
 from autopar.layouts.specs import read_pin
-from autopar.program.ir import Op, Value
 from autopar.spmd.examples import shape_of
 from autopar.spmd.placement import Placement, every_placement, split_axes
 from autopar.spmd.signature import Dims, Signature

@@ -1,8 +1,9 @@
-"""Exact intervals of whole numbers, as a rule's `interval` takes and gives them."""
+"""Intervals that hold a value's elements, as a rule's `bounds` takes and gives them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,30 +11,38 @@ import numpy as np
 
 
 class Interval(NamedTuple):
-    """Both ends belong to it. They are arrays of Python's integers, with an entry for each case."""
+    """Both ends belong to it. They are float64 arrays, with an entry for each element or for each
+    case, which broadcast."""
 
-    low: Any
-    high: Any
+    low: np.ndarray
+    high: np.ndarray
 
     @staticmethod
     def of(low: Any, high: Any) -> Interval:
-        return Interval(np.asarray(low).astype(object) * 1, np.asarray(high).astype(object) * 1)
+        return Interval(np.asarray(low, np.float64), np.asarray(high, np.float64))
 
-    def hull(self) -> Interval:
-        return Interval(int(np.min(self.low)), int(np.max(self.high)))
+    @staticmethod
+    def hull(*corners: np.ndarray) -> Interval:
+        return Interval(
+            functools.reduce(np.minimum, corners), functools.reduce(np.maximum, corners)
+        )
+
+    def overall(self) -> Interval:
+        """For all entries at once."""
+        return Interval.of(self.low.min(), self.high.max())
 
     def within(self, low: Any, high: Any) -> bool:
         return bool(np.all(self.low >= low) and np.all(self.high <= high))
 
     def number(self) -> int | None:
-        """The only number that it holds in any case."""
-        low, high = self.hull()
+        """The only whole number that it holds in any entry."""
+        low, high = self.overall()
         return int(low) if low == high else None
 
 
-# (op, *the operands' intervals). Operands that are one value come as one object, and if the result
-# equals an operand, that operand's object is given back. None if nothing can be said.
-Bounding = Callable[..., Interval | None]
+# (op, *the operands' intervals): those of its results, with None where nothing can be said. If a
+# result has an operand's very elements, that operand's object is given back.
+Bounding = Callable[..., Sequence[Interval | None]]
 
 
 def is_whole(dtype: Any) -> bool:
@@ -44,8 +53,8 @@ def limits(dtype: Any) -> Interval:
     """The whole numbers that a type holds without a gap."""
     if jnp.issubdtype(dtype, jnp.integer):
         info = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
-        return Interval(int(info.min), int(info.max))
+        return Interval.of(info.min, info.max)
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1:
         most = 2 ** (jnp.finfo(dtype).nmant + 1)  # type: ignore[no-untyped-call]
-        return Interval(-most, most)
-    return Interval(0, 1) if is_whole(dtype) else Interval(1, 0)
+        return Interval.of(-most, most)
+    return Interval.of(0, 1) if is_whole(dtype) else Interval.of(1, 0)

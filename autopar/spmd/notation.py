@@ -8,8 +8,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from autopar.errors import AutoparError
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Reduction
-from autopar.program.ir import Op, Value
 from autopar.spmd.signature import Signature, Split, signature, with_minor_factors
 
 _DIMENSION = re.compile(r"\s*(?:\(([\w ]+)\)|(\.\.\.|\w+))\s*")

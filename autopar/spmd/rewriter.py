@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
+from autopar.ir.builder import Builder
+from autopar.ir.program import Op, Origin, Value
+from autopar.ir.promotion import standard_promotion
 from autopar.layouts.mesh import MeshShape
-from autopar.program.builder import Builder
-from autopar.program.ir import Op, Origin, Value
-from autopar.program.promotion import standard_promotion
 from autopar.spmd.geometry import Boxes
 from autopar.spmd.signature import Signature, can_be_summed
+from autopar.traversal import post_order
 
 if TYPE_CHECKING:
     from autopar.spmd.rule import OpTraits, RuleTable
@@ -28,12 +29,14 @@ _WITHOUT_EFFECT = ("sharding", "out_sharding", "weak_type")  # on the contents o
 
 
 class Rewriter(Builder):
-    def __init__(self, mesh: MeshShape, rules: RuleTable, constants: Mapping[Value, Any]) -> None:
+    def __init__(
+        self, mesh: MeshShape, rules: RuleTable, constants: Mapping[Value, Any] | None = None
+    ) -> None:
         super().__init__(mesh)
         self.rules = rules
         self._can_splice = SPLICE in rules and rules[SPLICE].is_builtin
         self.uses: Counter[Value] = Counter()  # in the block as it was traced
-        self._constants: dict[Value, np.ndarray | None] = dict(constants)
+        self._constants: dict[Value, np.ndarray | None] = dict(constants or {})
         self.revisit: Callable[[Op], list[Value]] | None = None  # adds an op, or its rewrite
 
     @standard_promotion()
@@ -84,21 +87,23 @@ class Rewriter(Builder):
 
     def constant(self, value: Value) -> np.ndarray | None:
         """The contents of an index array or a scalar, if the program alone determines them."""
-        known, pending = self._constants, [value]
-        while pending:  # not recursive: a chain of index arithmetic can be long
-            top = pending[-1]
-            op = top.producer
-            evaluate = self.meaning(op).evaluate if op and _is_worth_knowing(top) else None
-            if top in known:
-                pending.pop()
-            elif op is None or evaluate is None:
-                known[top] = None
-            elif unread := [x for x in op.operands if x not in known]:
-                pending += unread
-            elif any(known[x] is None for x in op.operands):
-                known[top] = None
-            else:
-                known[top] = _evaluated(op, evaluate, [known[x] for x in op.operands])
+        known = self._constants
+
+        def evaluator(x: Value) -> Callable[..., Any] | None:
+            return (
+                self.meaning(x.producer).evaluate if x.producer and _is_worth_knowing(x) else None
+            )
+
+        def needs(x: Value) -> Sequence[Value]:
+            return x.producer.operands if x.producer and x not in known and evaluator(x) else ()
+
+        for x in post_order([value], needs):
+            if x not in known:
+                op, evaluate, operands = x.producer, evaluator(x), [known[y] for y in needs(x)]
+                is_known = all(operand is not None for operand in operands)
+                known[x] = (
+                    _evaluated(op, evaluate, operands) if op and evaluate and is_known else None
+                )
         return known[value]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from jax import Array
 
-from autopar.program.ir import Value
+from autopar.ir.program import Value
 
 if TYPE_CHECKING:
     from autopar.spmd.rewriter import Rewriter
@@ -17,12 +17,6 @@ class Count(NamedTuple):
     """Each element is its own index along a dimension."""
 
     dim: int
-
-
-class Positions(NamedTuple):
-    """The last result holds indices into so many elements."""
-
-    size: int
 
 
 class Sum(NamedTuple):
@@ -54,4 +48,4 @@ class Groups(NamedTuple):
     in_blocks: Callable[[Rewriter, Value, Value, Value], Value]
 
 
-Part = Count | Positions | Sum | Sort | Rows | Groups
+Part = Count | Sum | Sort | Rows | Groups

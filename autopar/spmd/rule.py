@@ -14,13 +14,13 @@ from jax.sharding import PartitionSpec
 
 from autopar.errors import AutoparError
 from autopar.exchange.transfer import Transfer
+from autopar.ir.names import ForeignName
+from autopar.ir.program import Op, Program, Value
 from autopar.layouts.layout import Layout, Reduction
 from autopar.layouts.mesh import AnyMesh, MeshShape
-from autopar.program.ir import Op, Program, Value
-from autopar.program.names import ForeignName
 from autopar.spmd import examples, inference, notation, printing
-from autopar.spmd.geometry import Bounds, Boxes, Sliding, Window
-from autopar.spmd.intervals import Bounding
+from autopar.spmd.geometry import Boxes, Sliding, Window
+from autopar.spmd.intervals import Bounding, Interval
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.routing import Part
 from autopar.spmd.signature import Label, Signature, signature, whole_signature
@@ -87,10 +87,9 @@ class OpTraits(NamedTuple):
     addends: tuple[int, ...] = ()  # operands of which its result is one, plus what the others give
     sums: Callable[[Op], Sequence[int]] | None = None  # the dimensions, if it only adds them up
     sliding: Callable[[Op], Sliding] | None = None  # if it can take over a pad of any kind
-    # (op, *operands' Bounds): those of its results. An op that only moves data needs none.
-    bounds: Callable[..., Sequence[Bounds | None]] | None = None
-    # (op, the Bounds of any value, devices): parameters that say how far from home it reaches.
-    localize: Callable[[Op, Callable[[Value], Bounds | None], int], dict[str, Any]] | None = None
+    bounds: Bounding | None = None  # an op that only moves data needs none
+    # (op, the Interval of any value, devices): parameters that say how far from home it reaches.
+    localize: Callable[[Op, Callable[[Value], Interval | None], int], dict[str, Any]] | None = None
     padding: Padding | None = None
     pieces: Padding | None = None  # likewise for running on just some rows; by default `padding`
     # (op, *operands): operands with which rows padded onto the end of any factor change nothing.
@@ -98,12 +97,11 @@ class OpTraits(NamedTuple):
     # (op, dim, row numbers, *operands): those rows of a result that depends on where they are.
     at_rows: Callable[..., Any] | None = None
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
-    interval: Bounding | None = None  # exact bounds on a pointwise op's whole numbers
     routing: Callable[[Op], Part | None] | None = None  # its part in a mixture of experts
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
     trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
     # The operands of which each trip gets one slice. Its `local` must honour `Site.ahead`.
-    sliced: Callable[[Op], range] | None = None
+    sliced: Callable[[Op], Sequence[int]] | None = None
     call: Callable[..., Any] | None = None  # the function that makes the op, for `infer`
     alternatives: bool = False  # just one of the regions runs
     cheap: bool = False  # made again for each consumer, in the layout that it wants
@@ -111,7 +109,7 @@ class OpTraits(NamedTuple):
     aliases: bool = False  # each result is its operand's own memory
     reads_row: bool = False  # of a stack, as a scan reads one of each operand in a trip
     writes_row: bool = False  # its second operand, into the memory of its first, which it returns
-    holds: bool = False  # it keeps its operand for the backward pass, in a layout of its own
+    is_residual: bool = False  # it keeps its operand for the backward pass, in a layout of its own
     moves_data: bool = False  # it copies or widens elements, so zeros stay without a bit set
     pointwise: bool = False  # in a large graph, it may share one decision with its like
     fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory
@@ -295,7 +293,9 @@ class RuleTable(Mapping[str, Rule]):
 
     def rule_for(self, op: Op) -> Rule:
         """FALLBACK if there is none. A custom op carries its own, which the table may override."""
-        if isinstance(definition := op.params.get("definition"), CarriesRule):
+        if "definition" in op.params and isinstance(
+            definition := op.params["definition"], CarriesRule
+        ):
             return definition.rule_in(self, op)
         if isinstance(op.name, ForeignName):
             return self.users_rule(str(op.name)) or FALLBACK

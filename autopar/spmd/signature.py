@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 
 from autopar.exchange.device import has_zero
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Reduction, Shape
-from autopar.program.ir import Op, Value
 
 # One dimension: None if it must stay whole, a factor's name, or a list of them, major first.
 Label = Hashable | list[Any]

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from jax import Array, lax
 
 from autopar.exchange.transfer import Kind, Transfer, transfer
+from autopar.ir.program import Op
 from autopar.layouts.layout import Shape
 from autopar.layouts.mesh import Axes, MeshShape
-from autopar.program.ir import Op
 from autopar.spmd.placement import Placement
 from autopar.spmd.signature import Signature
 

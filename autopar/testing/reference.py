@@ -14,9 +14,9 @@ from autopar import compat
 from autopar.api.function import Parallelized
 from autopar.api.leaves import fix, unfix
 from autopar.errors import AutoparError
+from autopar.ir import jax_errors
+from autopar.ir.names import name_of
 from autopar.layouts.mesh import AnyMesh
-from autopar.program import jax_errors
-from autopar.program.names import name_of
 from autopar.testing.compare import difference
 
 

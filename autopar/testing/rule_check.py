@@ -18,13 +18,13 @@ from autopar.cost.prices import exchanged
 from autopar.errors import AutoparError
 from autopar.exchange import device
 from autopar.exchange.transfer import Kind, transfer
+from autopar.ir.program import Value
+from autopar.ir.promotion import standard_promotion
+from autopar.ir.trace import trace
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.lowering.dist2dense import run_locally
 from autopar.passes.simplify import simplify
-from autopar.program.ir import Value
-from autopar.program.promotion import standard_promotion
-from autopar.program.trace import trace
 from autopar.rules import RULES
 from autopar.spmd.graph import Boundary, Graph, Node
 from autopar.spmd.placement import every_placement, idle_choice, place

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from autopar.exchange.routing import Copy
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Value
 from autopar.rules.boxes import Part, Splice, all_of, as_shape, moved_dims, with_entry
 from autopar.spmd.rewriter import Rewriter
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from autopar.exchange.routing import Copy
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Shape
-from autopar.program.ir import Op, Value
 from autopar.rules.access import Access, slices_of, window_of
 from autopar.rules.boxes import Splice, as_shape, with_entry
 from autopar.rules.rewrites.fusion import overwrite, spliced

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import Array, lax
 
-from autopar.program.ir import Op, Value
+from autopar.ir.program import Op, Value
 from autopar.rules.boxes import as_shape
 from autopar.rules.rewrites.fusion import fuse, traced
 from autopar.spmd.rewriter import Rewriter

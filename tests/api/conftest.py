@@ -2,29 +2,13 @@ import jax
 import pytest
 from jax.sharding import AxisType
 
-from autopar.search import strategies
-from tests.support import make_mesh
-
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 AXIS_TYPES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
-
-
-@pytest.fixture
-def mesh():
-    return make_mesh(data=2, model=4)
 
 
 @pytest.fixture(params=AXIS_TYPES)
 def any_mesh(request):
     return jax.make_mesh((2, 4), ("data", "model"), AXIS_TYPES[request.param])
-
-
-@pytest.fixture
-def searches(monkeypatch):
-    """Grows by one for each search."""
-    made, choose = [], strategies.choose
-    monkeypatch.setattr(strategies, "choose", lambda *args: made.append(args) or choose(*args))
-    return made
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import autopar as ap
 from autopar import compat
 from autopar.ops.attention import choice, costs, cudnn, primitives
 from autopar.ops.attention.call import call_of
-from tests.rules.random_rings import keys_stay_split_over
+from tests.fuzz.random_rings import keys_stay_split_over
 
 pytestmark = [
     pytest.mark.compilers,

@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.compiled.comparison import compare
-from tests.engine.limited import array
-from tests.rules.mixtures import Mixture, scanned
+from tests.planner.limited import array
+from tests.transforms.mixtures import Mixture, scanned
 
 pytestmark = pytest.mark.compilers
 

@@ -18,7 +18,7 @@ from autopar.compiled.comparison import compare
 from autopar.models import qwen2_vl as qwen
 from autopar.training.placement import step_options
 from autopar.training.step import Recipe
-from tests.engine.limited import PROGRAMS, limited
+from tests.planner.limited import PROGRAMS, limited
 
 pytestmark = [
     pytest.mark.compilers,

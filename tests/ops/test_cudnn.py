@@ -16,9 +16,9 @@ import autopar as ap
 from autopar import compat, ops
 from autopar.ops.attention import choice, cudnn, kernels
 from autopar.ops.attention.target import Target
+from tests.fuzz.random_rings import keys_stay_split_over
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit, with_gradients
-from tests.rules.random_rings import keys_stay_split_over
 from tests.support import make_mesh, needs_triton
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")

@@ -14,7 +14,9 @@ from jax.sharding import PartitionSpec as P
 
 from autopar import AutoparWarning, ops
 from autopar.ops import attention
-from autopar.ops.attention import blockwise, choice, kernel_for, mask_of, splash
+from autopar.ops.attention import blockwise, choice, mask_of, splash
+from autopar.ops.attention.call import call_of
+from autopar.ops.attention.target import target_of
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit
 from tests.support import needs_triton
@@ -262,6 +264,10 @@ def test_splash_does_not_run_forward_again_for_the_gradient():
         return splash.backward(q, q, q, mask, q, q[..., 0], q, scale=1.0, causal=True)
 
     assert str(jax.make_jaxpr(gradients)(normal(2, TQ, 1, 64))).count("pallas_call[") == 1
+
+
+def kernel_for(platform, op, operands, params):
+    return choice.choose(call_of(op, operands, params), target_of(platform, None), False)
 
 
 def test_kernel_for_a_gpu_that_is_not_at_hand():

@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.selftest import decoder
 from benchmarks import scanned
+from tests.explain.test_explain import assert_one_screen
 from tests.report.programs import line_of, plan_of
-from tests.report.test_explain import assert_one_screen
 
 MODEL = scanned.Scanned(8, 4096, 16384, 32, vocab=32768, batch=32, seq=4096)
 PARAMETERS = sum(leaf.size for leaf in jax.tree.leaves(MODEL.abstract_arguments()[0][0]))

@@ -1,4 +1,6 @@
-"""Runs a function under `propagate`, and holds it to one device and to its own forecast."""
+"""Runs a function on a mesh, and holds it to one device and to its own forecast."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,10 @@ from tests.support import floats, make_mesh, sent_bytes
 
 LINE = {"d": 8}
 GRID = {"data": 2, "model": 4}
+# Work is dear and sending is quick, so that even tiny arrays are worth splitting.
+EAGER_TO_SPLIT = dataclasses.replace(
+    ap.Hardware.preset("cpu"), flops=1e6, memory_bandwidth=1e6, link_latency=0
+)
 
 
 def assert_same(got, want, **tolerance):
@@ -49,9 +55,8 @@ def assert_same_bits(got, want):
 
 def sent(fn, args, in_specs, out_specs=None, sizes=LINE, reference=None, **options):
     """The bytes that one device sends in the compiled program, whose results must be right."""
-    step = ap.parallelize(
-        fn, make_mesh(**sizes), in_specs, out_specs=out_specs, strategy="propagate", **options
-    )
+    options = {"strategy": "propagate"} | options
+    step = ap.parallelize(fn, make_mesh(**sizes), in_specs, out_specs=out_specs, **options)
     compiled, plan = step.lower(*args).compile(), step.plan(*args)
     assert_same(compiled(*jax.device_put(args, plan.in_shardings)), jax.jit(reference or fn)(*args))
     assert sent_bytes(compiled) <= plan.wire_bytes + 1

@@ -15,9 +15,9 @@ from jax.extend.core import Primitive, primitives
 from jax.sharding import AbstractMesh
 
 from autopar import RULES, ops
+from autopar.ir.trace import trace
 from autopar.layouts.mesh import MeshShape
 from autopar.passes.simplify import simplify
-from autopar.program.trace import trace
 from autopar.rules import FAMILIES
 from tests.support import floats, ints
 

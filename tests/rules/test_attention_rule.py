@@ -15,7 +15,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.ops.attention.mask import mask_of, visible
 from autopar.ops.primitive import bind
 from autopar.rules import attention
-from tests.rules.random_rings import keys_stay_split_over
+from tests.fuzz.random_rings import keys_stay_split_over
 from tests.rules.running import assert_same, sent, with_gradient
 from tests.support import floats, held_bytes, make_mesh
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 
 import autopar as ap
-from autopar.program.builder import has_reader
+from autopar.ir.builder import has_reader
 from autopar.rules import FAMILIES
 from autopar.rules.cudnn import RULES as CUDNN
 from tests.rules.table import TABLE, table_ops

@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from autopar.program.names import name_of
+from autopar.ir.names import name_of
 from tests.rules.running import GRID, assert_same, sent
 from tests.support import floats, make_mesh
 
@@ -22,18 +22,17 @@ NAMES = [
     "while",
     "literal",
     "splice",
-    "hold",
+    "residual",
     "add",
     "rev",
     "slice",
     "transpose",
     "sharding_constraint",
 ]
-MINE = []
 
 
 def primitive(name, fn):
-    MINE.append(made := Primitive(name))
+    made = Primitive(name)
     made.def_abstract_eval(lambda x: x)
     lower = mlir.lower_fun(fn, multiple_results=False)
     mlir.register_lowering(made, lambda context, x: lower(context, x))  # which hides `fn`
@@ -69,4 +68,4 @@ def test_every_primitive_of_jax_that_has_a_rule_is_known_as_jaxs():
     found = [p for p in gc.get_objects() if type(p) is Primitive and p.name in ap.RULES]
     known = {p.name for p in found if name_of(p) == p.name}
     assert len(known) > 150 and {p.name for p in found} - known <= {*NAMES}
-    assert all(name_of(p) != p.name for p in MINE)
+    assert all(name_of(Primitive(name)) != name for name in NAMES)

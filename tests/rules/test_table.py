@@ -6,6 +6,7 @@ import pytest
 
 import autopar as ap
 from autopar.rules import FAMILIES
+from tests.rules.running import EAGER_TO_SPLIT
 from tests.rules.table import TABLE
 from tests.support import make_mesh
 
@@ -21,3 +22,11 @@ def test_rule_agrees_with_one_device(name, sizes):
     sample = None if THOROUGH else 1 if family in PLAIN else 2
     options = {"op": FAMILIES[family], "sample": sample}
     assert ap.testing.check_rule(fn, *args, mesh=make_mesh(**sizes), **options) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TABLE)
+def test_rule_agrees_with_one_device_under_auto(name):
+    fn, args, _ = TABLE[name]
+    mesh = make_mesh(**MESHES[0])
+    ap.testing.assert_same_result(ap.parallelize(fn, mesh, hardware=EAGER_TO_SPLIT), *args)

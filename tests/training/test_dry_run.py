@@ -77,8 +77,8 @@ def test_a_phone_photo_is_shrunk_unless_more_is_asked_for(job, asked):
 def test_a_run_asks_the_compiler_before_it_loads_weights_and_a_dry_run_never(job, monkeypatch):
     hardware = replace(Hardware.preset("cpu"), memory_bytes=2**30)
     mesh, job = make_mesh(data=2), replace(job, batch=2, steps=1, hardware=hardware)
-    monkeypatch.setattr(limits, "_SAFE_SHARE", 1e-9)
-    monkeypatch.setattr(limits, "EFFORT", limits.EFFORT._replace(compilations=1))
+    monkeypatch.setattr(limits.thresholds, "UNCHECKED", 1e-9)
+    monkeypatch.setattr(limits.thresholds, "COMPILATIONS", 1)
     monkeypatch.setattr(limits, "_compiled_bytes", lambda _: 2**31)
     monkeypatch.delattr(models, "load")
     assert training.dry_run(job, mesh).figures["fits"]

@@ -2,7 +2,6 @@
 
 from autopar.ops.attention.choice import KERNELS
 from autopar.ops.attention.functions import flash_attention, flash_attn_unpadded
-from autopar.ops.attention.kernels import kernel_for
 from autopar.ops.attention.mask import Mask, mask_of
 from autopar.ops.attention.primitives import backward, forward
 
@@ -13,6 +12,5 @@ __all__ = [
     "flash_attention",
     "flash_attn_unpadded",
     "forward",
-    "kernel_for",
     "mask_of",
 ]

@@ -17,25 +17,7 @@ from autopar.ops.attention.call import call_of
 from autopar.ops.attention.choice import choose, implementation, lowering
 from autopar.ops.attention.mask import mask_of
 from autopar.ops.attention.target import Target, target_of
-from autopar.ops.primitive import Params, lower
-
-
-def kernel_for(
-    platform: str, op: str, operands: Sequence[Any], params: Params, *, partitioned: bool = False
-) -> tuple[str, str | None]:
-    """The kernel for an attention op or its gradient, and the reason if that is a fallback.
-
-    Args:
-        platform: "cpu", "cuda" or "tpu".
-        operands: the shapes and dtypes that one device sees.
-        partitioned: whether XLA has yet to split the op over devices, as it has outside shard_map.
-
-    Returns:
-        A name from `KERNELS`, and None unless a faster one is missed.
-    """
-    target = target_of(platform, jax.sharding.get_abstract_mesh().abstract_device)
-    choice = choose(call_of(op, operands, params), target, partitioned)
-    return choice.kernel, choice.reason
+from autopar.ops.primitive import lower
 
 
 def lower_attention(

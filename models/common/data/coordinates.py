@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from autopar.errors import AutoparError
 from autopar.models.common.data import images
-from autopar.models.common.data.sizing import Plan, Sizer
+from autopar.models.common.data.sizing import MediaSize, Sizer
 from autopar.models.common.data.turns import Turn
 
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -20,7 +20,7 @@ _NATIVE = re.compile(r"(bbox_2d|point_2d|box_start)\W*$")  # as Qwen's models wr
 _KEYWORD = re.compile(r"(box|point|coord|click|tap|position|location)[\w ]*\W*[\[(>]\W*$", re.I)
 
 
-def check_coordinates(turns: Sequence[Turn], plans: Sequence[Plan], sizer: Sizer) -> None:
+def check_coordinates(turns: Sequence[Turn], plans: Sequence[MediaSize], sizer: Sizer) -> None:
     side = math.isqrt(sizer.pixels_per_token)
     if not plans or not (found := list(_coordinates(turns, side))):
         return
@@ -43,7 +43,7 @@ def check_coordinates(turns: Sequence[Turn], plans: Sequence[Plan], sizer: Sizer
             )
 
 
-def _fix(plan: Plan, shown: images.Size, seen: images.Size, sizer: Sizer) -> str:
+def _fix(plan: MediaSize, shown: images.Size, seen: images.Size, sizer: Sizer) -> str:
     side = math.isqrt(sizer.pixels_per_token)
     whole = math.prod(round(length / side) * side for length in shown)
     is_limit = plan.media.kind == "image" and not plan.media.options and math.prod(seen) < whole

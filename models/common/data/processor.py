@@ -19,7 +19,7 @@ from autopar.models.common.data.coordinates import check_coordinates
 from autopar.models.common.data.fields import located
 from autopar.models.common.data.images import ImageSettings, Picture, check_whole
 from autopar.models.common.data.media import video_of
-from autopar.models.common.data.sizing import Plan, Sizer
+from autopar.models.common.data.sizing import MediaSize, Sizer
 from autopar.models.common.data.styles import read_record
 from autopar.models.common.data.template import CHATML
 from autopar.models.common.data.tokenizer import END, PADS, START
@@ -211,7 +211,9 @@ class Processor:
             )
         return self._sizer
 
-    def _tokenize(self, conversation: Conversation, prompt: bool) -> tuple[Example, list[Plan]]:
+    def _tokenize(
+        self, conversation: Conversation, prompt: bool
+    ) -> tuple[Example, list[MediaSize]]:
         """An example that still lacks its pixels, and the plans for those."""
         config, turns = self.config, conversation.turns
         if not prompt and not _answers(turns):
@@ -253,7 +255,7 @@ class Processor:
         return [] if self._legacy else self._chat.dropped_reasoning(turns, conversation.tools)
 
     def _check_targets(
-        self, conversation: Conversation, plans: list[Plan], ends: list[int]
+        self, conversation: Conversation, plans: list[MediaSize], ends: list[int]
     ) -> None:
         """Refuses what would teach something else than was meant. `ends` end the answers."""
         turns, template = conversation.turns, self._chat.template.name
@@ -283,7 +285,7 @@ class Processor:
                 f"{self.max_tokens:,}. Shorten it, lower max_pixels or raise max_tokens."
             )
 
-    def _with_pixels(self, example: Example, plans: list[Plan]) -> Example:
+    def _with_pixels(self, example: Example, plans: list[MediaSize]) -> Example:
         pictures, videos = (
             tuple(self._sizing.patches(plan) for plan in plans if plan.media.kind == kind)
             for kind in ("image", "video")

@@ -27,7 +27,7 @@ VIDEO_TOKENS = 12_288  # the most that a video file gets, unless its checkpoint 
 _MARGIN = 1.05  # transformers caps no frame below this many times a video's least pixels
 
 
-class Plan(NamedTuple):
+class MediaSize(NamedTuple):
     """What will be made of a picture or a video."""
 
     media: Media
@@ -94,7 +94,7 @@ class Sizer:
             cap = {"cap_pixels_per_frame": True, "max_video_tokens": self._frame_tokens}
             self.changes["video"] |= cap
 
-    def plan(self, media: Media) -> Plan:
+    def plan(self, media: Media) -> MediaSize:
         span, options = self._vision.temporal_patch_size, media.options
         if media.file is None:
             size, rate = images.common_size(media.frames), _rate_of_frames(options)
@@ -109,9 +109,9 @@ class Sizer:
         patches = steps * math.prod(self._resized(media, area, size)) // self._vision.patch_size**2
         is_limited = media.kind == "image" and options.keys() <= {"min_pixels"}
         shrunk = is_limited and math.prod(size) > area[1]
-        return Plan(media, size, area, times, span / rate, steps, patches, shrunk)
+        return MediaSize(media, size, area, times, span / rate, steps, patches, shrunk)
 
-    def stamps(self, plan: Plan) -> list[str]:
+    def stamps(self, plan: MediaSize) -> list[str]:
         """The text before each run of its tokens: for some models, the time of each step."""
         if plan.media.kind == "image" or not self._stamped:
             return [""]
@@ -119,17 +119,17 @@ class Sizer:
         steps = (plan.times[first : first + span] for first in range(0, len(plan.times), span))
         return [f"<{(times[0] + times[-1]) / 2:.1f} seconds>" for times in steps]
 
-    def sizes(self, plan: Plan) -> tuple[Size, Size]:
+    def sizes(self, plan: MediaSize) -> tuple[Size, Size]:
         """A picture's or a frame's size as it is shown, and as it is resized."""
         shown = images.upright_size(plan.media.frames[0]) if plan.media.frames else plan.size
         return shown, self._resized(plan.media, plan.area, shown)
 
-    def is_scaled(self, plan: Plan) -> bool:
+    def is_scaled(self, plan: MediaSize) -> bool:
         """Whether a limit resizes it, beyond the rounding to whole tokens."""
         sizes = (self._resized(plan.media, area, plan.size) for area in (plan.area, (0, math.inf)))
         return len(set(sizes)) > 1
 
-    def patches(self, plan: Plan) -> Patches:
+    def patches(self, plan: MediaSize) -> Patches:
         media = plan.media
         frames = media.frames if media.file is None else videos.read_frames(media.file, plan.times)
         settings = self.image_settings if media.kind == "image" else self.video_settings

@@ -1,0 +1,1 @@
+"""What passes and transforms ask of a program. Nothing here changes one."""

@@ -1,0 +1,1 @@
+"""The static graph: how it is traced, edited, printed and verified."""

@@ -1,1 +1,0 @@
-"""Computes residuals again in the backward pass, instead of keeping them from the forward pass."""

@@ -1,0 +1,1 @@
+"""The passes that keep a dimension split across pads, crops and slices."""

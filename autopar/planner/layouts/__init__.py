@@ -1,0 +1,1 @@
+"""Chooses a Placement for every node of one graph."""

@@ -1,0 +1,266 @@
+"""Fits a plan into memory: by other layouts, recomputation, chunks and micro-batches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autopar import thresholds
+from autopar.analysis.layers import layer_scans
+from autopar.cost.hidden import exposed_shares
+from autopar.cost.memory import GATHERED
+from autopar.errors import AutoparError
+from autopar.ir.program import Value
+from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
+from autopar.planner.pricing import fit_by_layouts
+from autopar.transforms.pipeline.batches import NoPipeline, batch_loops
+from autopar.transforms.pipeline.proposals import Staging
+from autopar.transforms.regather import Regather
+from autopar.transforms.remat import Remat
+from autopar.transforms.remat.policy import Policies, Policy, policies_of
+from autopar.transforms.tiling import Chunks, MicroBatches, large_values
+
+
+class Budget(NamedTuple):
+    limit: float  # bytes on each device
+    recompute: bool  # whether the program itself may change
+
+
+def fit_in_memory(
+    planner: Evaluator,
+    quickest: Solution,
+    budget: Budget,
+    rival: Solution | None = None,
+    staging: Staging | None = None,
+) -> Solution:
+    """The quickest variant of a plan that fits, or else the smallest.
+
+    If a `rival` fits, no last resort is tried. `staging` proposes the stages of a pipeline.
+    """
+    limit, config = budget.limit, quickest.config
+    if quickest.held <= limit:
+        return quickest
+    chosen = quickest
+    if not budget.recompute or _least_possible(quickest) <= limit:
+        chosen = best([quickest, *fit_by_layouts(planner, config, limit)], limit)
+    # Propagation counts only bytes, to which recomputation is free. So there it is a last resort.
+    is_enough = chosen.usage.peak <= limit and config.minimises == "bytes"
+    if not budget.recompute or is_enough:
+        return chosen
+    tried, stored = [chosen], _stored(planner)
+    has_fallback = rival is not None and rival.held <= limit
+
+    def leader() -> Solution:
+        return best(tried, limit, lambda solution: solution.seconds)
+
+    def least() -> float:
+        return min(solution.usage.peak for solution in tried)
+
+    # Chunks and micro-batches are sized by the room that an aim leaves. The first is the limit.
+    aim = limit
+    for number in range(1 + thresholds.AIMS):
+        tried += _Fitter(planner, quickest, aim, staging).solutions()
+        if has_fallback:
+            break
+        if leader().held > max(aim, limit):
+            smallest = min(tried, key=lambda solution: solution.held)
+            tried += fit_by_layouts(planner, smallest.config, limit)
+        is_missed, aim = number and least() > aim, aim or least()  # 0 asks for the smallest plan
+        if least() <= limit or aim <= stored or is_missed:
+            break
+        aim = stored + (min(aim, least()) - stored) / thresholds.AIM_RATIO
+    return leader()
+
+
+def _stored(planner: Evaluator) -> float:
+    """The arguments' bytes, if they were split over all devices."""
+    graph = planner.root
+    return sum(x.nbytes for x in graph.program.inputs if not x.on_host) / graph.mesh.devices
+
+
+def _least_possible(solution: Solution) -> float:
+    """The same peak, if every value were split over all devices."""
+    graph, values = solution.graph, dict.fromkeys(x.buffer.value for x in solution.usage.at_peak)
+
+    def least(value: Value) -> float:
+        manual = graph.mesh.ordered(graph.made_by[value].node.op.origin.manual)
+        return value.nbytes * graph.mesh.ways(manual) / graph.mesh.devices
+
+    return sum(least(x) for x in values if not x.on_host)
+
+
+def _unreduced_gradients(solution: Solution) -> float:
+    """The bytes in which micro-batches would add up the weights' gradients, to send them once."""
+    graph, of_weights = solution.graph, exposed_shares(solution.graph, solution.machine)
+    sums = {
+        move.inputs[0].value: times / graph.mesh.ways(move.step.before.split_axes)
+        for move, times in reversed(list(solution.schedule.moves()))
+        if move.step.before.pending and move.inputs[0].value in of_weights
+    }
+    return sum(x.size * max(x.itemsize, 4) * share for x, share in sums.items())
+
+
+class _Attempt(NamedTuple):
+    solution: Solution
+    policy: Policy
+
+    @property
+    def repeated(self) -> float:
+        """Seconds of matmuls and attention that each device runs a second time."""
+        return self.policy.seconds / self.solution.graph.mesh.devices
+
+    def is_far_from(self, quickest: Solution) -> bool:
+        """Whether more than recomputation slows it. Then keeping more is not always quicker."""
+        return is_gain(
+            quickest.seconds, self.solution.seconds - self.repeated, thresholds.ESTIMATE_ERROR
+        )
+
+    def may_gain(self, rival: Solution, least: float) -> bool:
+        """The lower bound: more memory can save this plan only what it computes again."""
+        return is_gain(self.solution.seconds - self.repeated, rival.seconds, least)
+
+
+class _Fitter:
+    """Transforms a plan's program so that it holds at most `limit` bytes."""
+
+    def __init__(
+        self, planner: Evaluator, quickest: Solution, limit: float, staging: Staging | None
+    ) -> None:
+        self.planner, self.quickest, self.limit, self.staging = planner, quickest, limit, staging
+        self.room = limit - _stored(planner)
+
+    def solutions(self) -> Iterator[Solution]:
+        """Recomputation alone, then with chunks, then with more micro-batches while that pays."""
+        planner, config, limit = self.planner, self.quickest.config, self.limit
+
+        planner.progress("choosing what to compute again")
+        leader, chunks = self._recomputing(config, False, None), False
+        yield leader.solution
+        if self.room <= 0:
+            return
+
+        def is_settled(least: float) -> bool:
+            return leader.solution.held <= limit and not leader.may_gain(leader.solution, least)
+
+        if not is_settled(0) and large_values(planner.transformed(config.speedups), self.room):
+            planner.progress("cutting large values into chunks")
+            with contextlib.suppress(NoPipeline):  # it cannot run these chunks, and may do without
+                yield (chunked := self._recomputing(config, True, leader)).solution
+                if self._rank(chunked) < self._rank(leader):
+                    leader, chunks = chunked, True
+        count = 1
+        for _ in range(thresholds.MICRO_BATCH_COUNTS):
+            solution = leader.solution
+            if solution.held <= limit and (
+                self.staging  # a pipeline would fill and drain once for each of them
+                or is_settled(thresholds.MICRO_BATCH_GAIN)
+                or _unreduced_gradients(self.quickest) > self.room
+            ):
+                return
+            arguments = solution.usage.arguments
+            wanted = (solution.held - arguments) / max(limit - arguments, self.room / 2)
+            batches = self._micro_batches(math.ceil(count * max(wanted, 2)))
+            if batches is None or batches.tile.pieces == count:
+                return
+            count = batches.tile.pieces
+            planner.progress(f"trying {count} micro-batches")
+            try:
+                stages = self.staging.propose(count) if self.staging else None
+                tried = self._recomputing(
+                    config._replace(microbatches=batches, stages=stages), chunks, leader
+                )
+            except NoPipeline:  # too few rows are left for its own micro-batches
+                return
+            yield tried.solution
+            if self._rank(tried) < self._rank(leader):
+                leader = tried
+            elif solution.held <= limit:
+                return
+
+    def _rank(self, tried: _Attempt) -> tuple[float, float]:
+        return max(tried.solution.held - self.limit, 0), tried.solution.seconds
+
+    def _micro_batches(self, least: int) -> MicroBatches | None:
+        speedups = self.quickest.config.speedups
+        for batches in MicroBatches.propose(self.planner.transformed(speedups), least):
+            with contextlib.suppress(AutoparError):  # a pin does not divide the pieces
+                self.planner.transformed((*speedups, batches))
+                return batches
+        return None
+
+    def _chunks(self, config: Config) -> Chunks | None:
+        config = config._replace(stages=None, regather=None)
+        graph = self.planner.graph(config)
+        batches = batch_loops(layer_scans(graph), graph) if self.staging else {}
+        chunks = Chunks.propose(graph, self.room, list(batches.values()))
+        with contextlib.suppress(AutoparError):  # a pin does not divide the pieces
+            self.planner.graph(config._replace(chunks=chunks))
+            return chunks
+        return None
+
+    def _recomputing(self, config: Config, chunks: bool, leader: _Attempt | None) -> _Attempt:
+        """Finds a policy that fits, and spends the memory that is left.
+
+        Layouts pay the same price for memory as residuals do, so that neither wastes it.
+        """
+        planner, limit, machine = self.planner, self.limit, self.quickest.machine
+        policies = policies_of(planner.graph(config._replace(stages=None)), machine)
+        config = config._replace(regather=Regather() if policies.are_unrolled else None)
+        rate, price = (1 + thresholds.MARGIN) / machine.mesh.devices, policies.price
+        tried: dict[Policy, _Attempt] = {}
+
+        def attempt(budget: float) -> _Attempt:
+            policy = policies.within(budget)
+            remat = Remat(policy.recomputed) if policy.recomputed else None
+            own = config._replace(remat=remat, memory_price=price)
+            solution = planner.evaluate(own._replace(chunks=self._chunks(own) if chunks else None))
+            tried[policy] = _Attempt(solution, policy)
+            return tried[policy]
+
+        def spare(tried: _Attempt) -> float:
+            return tried.policy.kept_bytes + (limit - tried.solution.held) / rate
+
+        # A guess from an earlier plan's peak saves starting from the policy that keeps the least.
+        found, ceiling = attempt(self._guess(config, policies, leader) / rate), math.inf
+        if leader and leader.solution.held <= limit and not found.may_gain(leader.solution, 0):
+            return found
+        if found.solution.held > limit and found.policy != policies.within(0):
+            ceiling, found = found.policy.kept_bytes - 1, attempt(spare(found))
+        if found.solution.held > limit or found.is_far_from(self.quickest):
+            guessed, found = found, attempt(0)
+            if found.solution.held > limit:
+                price, ceiling = price * thresholds.HIGH_PRICE, math.inf
+                tried.clear()
+                found = attempt(0)
+            if guessed.solution.held <= limit:
+                found = min(guessed, found, key=self._rank)
+        for _ in range(thresholds.POLICIES if found.solution.held <= limit else 0):
+            if policies.within(budget := min(spare(found), ceiling)) in tried:
+                break
+            more = attempt(budget)
+            if more.solution.held > limit:
+                added = max(more.policy.kept_bytes - found.policy.kept_bytes, 1)
+                rate = (more.solution.held - found.solution.held) / added
+                ceiling = more.policy.kept_bytes - 1
+            elif more.solution.seconds <= found.solution.seconds:
+                found = more
+        return found
+
+    def _guess(self, config: Config, policies: Policies, leader: _Attempt | None) -> float:
+        """The bytes that each device has for residuals and their margin. 0 if that is not known."""
+        if config.microbatches or config.stages:
+            return 0.0
+        plan, growth = (leader.solution if leader else self.quickest), 1 + thresholds.MARGIN
+        if leader:  # the same with chunks
+            large = set(large_values(plan.graph, self.room))
+            freed = sum(x.bytes for x in plan.usage.at_peak if x.buffer.value in large)
+            freed += leader.policy.kept_bytes // plan.graph.mesh.devices
+        else:
+            freed = sum(
+                x.bytes
+                for x in plan.usage.at_peak
+                if x.buffer.value in policies.values or (config.regather and x.kind == GATHERED)
+            )
+        return self.limit - plan.held + growth * freed

@@ -1,0 +1,229 @@
+"""The planner, from top to bottom. Each stage proposes configs, and keeps those that gain."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from autopar import thresholds
+from autopar.cost.machine import Machine
+from autopar.layouts.mesh import Axes
+from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
+from autopar.planner.layouts.conflicts import conflicting_axes
+from autopar.planner.memory import Budget, fit_in_memory
+from autopar.progress import Progress
+from autopar.spmd.graph import Graph
+from autopar.transforms.base import Speedup
+from autopar.transforms.experts import ExpertGroups
+from autopar.transforms.pad import Pad
+from autopar.transforms.per_matrix import PerMatrix
+from autopar.transforms.pipeline import Pipeline
+from autopar.transforms.pipeline.batches import NoPipeline
+from autopar.transforms.pipeline.proposals import Layers, Staging, needs_rolling
+from autopar.transforms.pipeline.rolling import Roll
+from autopar.transforms.regroup import Regroup
+from autopar.transforms.shard_scan import ShardScans
+from autopar.transforms.sub_axes import SubAxes
+
+STRATEGIES = ("auto", "propagate")
+SPEEDUPS = (ShardScans, PerMatrix, ExpertGroups, Pad, Regroup, SubAxes)  # in the order of trying
+_BEFORE_PIPELINE = (Pad, Regroup)  # they leave the batch and the mesh as a pipeline needs them
+_PROPAGATE = Config(minimises="bytes", propagates=True)
+
+
+class Goal(NamedTuple):
+    strategy: str
+    budget: Budget
+    pipeline: Pipeline | Literal[False] | None = None
+
+
+def find_plan(graph: Graph, machine: Machine, goal: Goal, progress: Progress) -> Solution:
+    """The best plan within the budget, or else the smallest."""
+    planner, budget, is_auto = (
+        Evaluator(graph, machine, progress),
+        goal.budget,
+        goal.strategy == "auto",
+    )
+    progress("finding the quickest plan" if is_auto else "carrying the pins through the program")
+    start = Config() if is_auto else _PROPAGATE
+    if goal.pipeline and graph.mesh[goal.pipeline.axis] > 1:
+        return _with_pipeline(planner, start, goal.pipeline, budget)
+
+    quickest = with_speedups(planner, start, SPEEDUPS)
+    if not is_auto:
+        return _fitted(planner, quickest, budget)
+
+    chosen = None
+    for merged in _coarser_meshes(planner, quickest, budget):
+        coarse = with_speedups(planner, start._replace(merged=merged), SPEEDUPS)
+        chosen = _fitted(planner, coarse, budget, chosen)
+    chosen = _fitted(planner, quickest, budget, chosen)
+    if any(pin.layout.split_axes for pin in graph.pins()):
+        chosen = _or_propagated(planner, chosen, budget)
+    if goal.pipeline is None and may_gain_by_pipeline(
+        chosen.totals.compute_seconds, chosen.seconds
+    ):
+        with contextlib.suppress(NoPipeline):
+            chosen = _or_pipelined(planner, quickest, chosen, budget)
+    return chosen
+
+
+# 1. The best layouts of one program, with no limit on memory.
+
+
+def _best_layouts(planner: Evaluator, config: Config) -> Solution:
+    plain = planner.evaluate(config)
+    if config.propagates:
+        # An axis stays on the dimensions that it reaches, unless it has to be moved anyway.
+        freed = planner.evaluate(config._replace(roaming=conflicting_axes(plain.schedule)))
+        return freed if freed.cost <= plain.cost - 1 else _with_config(plain, freed.config)
+    # A sum over reshards cannot tell whether the links have room behind compute. A simulation can.
+    waits = is_gain(plain.totals.compute_seconds, plain.seconds, thresholds.OVERLAP_GAIN)
+    if waits and planner.machine.hardware.overlap:
+        config = config._replace(overlaps=True)
+        if is_gain(planner.answer(config).cost, planner.search(config).cost(plain.answer)):
+            hiding = planner.evaluate(config)
+            if is_gain(hiding.seconds, plain.seconds, thresholds.OVERLAP_GAIN):
+                return hiding
+    return plain
+
+
+def _with_config(solution: Solution, config: Config) -> Solution:
+    """The same plan, whose variants are to be searched in another way."""
+    solution = copy.copy(solution)
+    solution.config = config
+    return solution
+
+
+# 2. Transforms that save time.
+
+
+def with_speedups(planner: Evaluator, start: Config, kinds: Sequence[type[Speedup]]) -> Solution:
+    """Each kind proposes for the best plan so far."""
+    chosen = _best_layouts(planner, start)
+    for kind in kinds:
+        before = chosen
+        for transform in kind.propose(before):
+            planner.progress(f"trying {transform.name}")
+            config = start._replace(speedups=(*before.config.speedups, transform))
+            # A part of an axis may divide a scan's length, and only the two changes together pay.
+            tried = with_speedups(planner, config, [ShardScans] if kind is SubAxes else [])
+            if is_gain(tried.cost, chosen.cost):
+                chosen = tried
+    return chosen
+
+
+# 3. Memory.
+
+
+def _fitted(
+    planner: Evaluator, quickest: Solution, budget: Budget, rival: Solution | None = None
+) -> Solution:
+    """The better of a rival and this plan within the budget, whose time now is a lower bound."""
+    if rival and rival.held <= budget.limit and not is_gain(quickest.cost, rival.cost, 0):
+        return rival
+    tried = [fit_in_memory(planner, quickest, budget, rival), *([rival] if rival else [])]
+    config = quickest.config
+    if config.speedups and best(tried, budget.limit).usage.peak > budget.limit:
+        # Speedups were chosen with no limit on memory, and may be what makes it hard to fit.
+        plain = _best_layouts(planner, config._replace(speedups=(), overlaps=False, roaming=()))
+        tried.append(fit_in_memory(planner, plain, budget))
+    return best(tried, budget.limit)
+
+
+# 4. Rivals, since the search is not always exact.
+
+
+def _coarser_meshes(
+    planner: Evaluator, quickest: Solution, budget: Budget
+) -> Iterator[tuple[Axes, ...]]:
+    """Each way to see the mesh as two axes. Their plans are this mesh's too, and easier to find."""
+    axes = planner.root.mesh.axes
+    is_settled = quickest.held <= budget.limit and planner.search(quickest.config).moves_all_axes
+    for at in range(1, len(axes)) if len(axes) > 2 and not is_settled else ():
+        merged = tuple(part for part in (axes[:at], axes[at:]) if len(part) > 1)
+        pinned = ({*dim} for pin in planner.root.pins() for dim in pin.layout.dims)
+        if all(dim.isdisjoint(part) or dim.issuperset(part) for dim in pinned for part in merged):
+            yield merged
+
+
+def _or_propagated(planner: Evaluator, chosen: Solution, budget: Budget) -> Solution:
+    """On the program that was chosen: trying the others again would take as long."""
+    own = chosen.config
+    config = _PROPAGATE._replace(
+        speedups=own.speedups, microbatches=own.microbatches, remat=own.remat, chunks=own.chunks
+    )
+    carried = fit_in_memory(
+        planner, _best_layouts(planner, config), budget._replace(recompute=False)
+    )
+    return best([chosen, carried], budget.limit, lambda solution: solution.seconds)
+
+
+# 5. Pipelines.
+
+
+def may_gain_by_pipeline(compute_seconds: float, seconds: float) -> bool:
+    """A pipeline saves only the time that a step spends waiting for the links."""
+    return is_gain(compute_seconds, seconds, thresholds.OVERLAP_GAIN)
+
+
+def _with_pipeline(planner: Evaluator, start: Config, wanted: Pipeline, budget: Budget) -> Solution:
+    if start.propagates and not wanted.repeats:  # more would send the weights round
+        wanted = dataclasses.replace(wanted, repeats=1)
+    plain = with_speedups(planner, _with_scanned_layers(planner, start), _BEFORE_PIPELINE)
+    planner.progress("planning the pipeline")
+    stagings = list(Layers(plain, plain.graph).stagings(wanted))
+    staging, quickest = _quickest_staging(planner, plain.config, stagings)
+    return fit_in_memory(planner, quickest, budget, staging=staging)
+
+
+def _or_pipelined(
+    planner: Evaluator, quickest: Solution, rival: Solution, budget: Budget
+) -> Solution:
+    """Each step costs more than the last, and each gives a time that the next can only exceed."""
+    is_suited = all(isinstance(each, _BEFORE_PIPELINE) for each in quickest.config.speedups)
+    plain = quickest if is_suited else _best_layouts(planner, Config())
+    config = _with_scanned_layers(planner, plain.config)
+    layers, hopes = Layers(plain, planner.graph(config)), dict[Staging, float]()
+    # Whatever recomputation the rival needs, a pipeline needs too.
+    repeated = max(rival.totals.compute_seconds / plain.totals.compute_seconds, 1)
+    for axis in filter(layers.suits, layers.graph.mesh.axes):
+        with contextlib.suppress(NoPipeline):
+            for staging in layers.stagings(Pipeline(axis)):
+                lost = (staging.seconds - staging.times.unstaged_seconds) * repeated
+                hopes[staging] = rival.totals.compute_seconds + lost
+    bar = (1 + thresholds.ESTIMATE_ERROR) * min(hopes.values(), default=0.0)
+    hopeful = [x for x in hopes if hopes[x] < bar and may_gain_by_pipeline(hopes[x], rival.seconds)]
+    if not hopeful:
+        return rival
+    hopeful.sort(key=hopes.__getitem__)
+    staging, staged = _quickest_staging(planner, config, hopeful[: thresholds.PIPELINES])
+    seconds = rival.seconds if rival.usage.peak <= budget.limit else math.inf
+    if may_gain_by_pipeline(staged.seconds, seconds):
+        staged = fit_in_memory(planner, staged, budget, rival, staging)
+    return (
+        best([rival, staged], budget.limit)
+        if may_gain_by_pipeline(staged.seconds, seconds)
+        else rival
+    )
+
+
+def _with_scanned_layers(planner: Evaluator, config: Config) -> Config:
+    rolled = config._replace(speedups=(*config.speedups, Roll()))
+    return rolled if needs_rolling(planner.graph(config), lambda: planner.graph(rolled)) else config
+
+
+def _quickest_staging(
+    planner: Evaluator, plain: Config, stagings: Sequence[Staging]
+) -> tuple[Staging, Solution]:
+    """A pipeline gathers weights once a step. There is little compute beside to hide that, and it
+    sends so little that by bytes alone it would always beat tensor parallelism."""
+    config, tried = Config(plain.speedups, propagates=plain.propagates), []
+    for staging in stagings:
+        planner.progress(f"trying a pipeline over {staging.wanted.axis}")
+        tried.append((staging, planner.evaluate(config._replace(stages=staging.propose()))))
+    return min(tried, key=lambda pair: pair[1].seconds)

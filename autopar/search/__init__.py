@@ -1,1 +1,0 @@
-"""Chooses a Placement for every op."""

@@ -1,0 +1,263 @@
+"""Writes one scan over layers as a loop over ticks, around a loop over a stage's layers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopar.analysis.layers import summed_carries
+from autopar.ir import divergence
+from autopar.ir.program import Op, Origin, Program, Value
+from autopar.ir.scan import Inputs, Scan
+from autopar.ir.transform import Replacements, edit
+from autopar.ops.primitive import widened
+from autopar.spmd.rewriter import Rewriter
+from autopar.transforms.pipeline.edges import Edges
+from autopar.transforms.pipeline.stacks import add_row, put_row, take_row
+from autopar.transforms.tiling import rows
+from autopar.transforms.tiling.body import Piece
+from autopar.transforms.tiling.cuts import Cut, Share
+
+
+class _Tick(NamedTuple):
+    """Scalars, which differ from stage to stage."""
+
+    group: Value  # of layers
+    number: Value  # of the micro-batch
+    is_busy: Value
+    is_first: Value  # in line
+    arriving: Value  # the number of the micro-batch that the last stage is working on
+    arrives: Value
+
+
+class _Layer(NamedTuple):
+    """Scalars too. A stage in the bubble writes to a stack's spare row."""
+
+    row: Value
+    cut_row: Value
+    written_row: Value
+    written_cut_row: Value
+    is_real: Value  # and not padding
+    counts: Value
+
+
+class Pipelined:
+    """Micro-batches wait in a queue on the first stage, and return to it from the last. A carry
+    that only adds up a sum over the batch does not travel: each stage keeps its own."""
+
+    def __init__(self, scan: Scan, piece: Piece, edges: Edges) -> None:
+        self.scan, self.piece, self.edges, self.table = scan, piece, edges, edges.table
+        at = scan.op.origin
+        self.origin = Origin(at.source, at.scope, at.backward, recomputed=at.recomputed)
+        self.inside = edges.inside(self.origin)
+        self.consts, self.carries, _ = map(len, scan.operands)
+        summed = summed_carries(scan, edges.out.rules)
+        # Positions among the scan's results.
+        self.moving = [
+            at for at, adds in enumerate(summed) if not adds or piece.results[at] != "sum"
+        ]
+        self.kept = [at for at in range(len(scan.op.results)) if at not in self.moving]
+
+    def write(self) -> list[Value]:
+        """Adds the ops, and gives what stands in for the scan's results."""
+        out, table = self.edges.out, self.table
+        given = [self._given(at) for at in range(len(self.scan.op.operands))]
+        queues = [given[self.consts + at] for at in self.moving]
+        starts = [*queues, *(self._zeros(out, x.shape[1:], x.dtype) for x in queues)]
+        starts += map(self._empty_stack, self.kept)
+        tick = functools.partial(self._tick, given)
+        ends = _add_scan(out, table.ticks, starts, tick, self.inside, pipeline=table)
+        own = dict(zip(self.moving, ends, strict=False))
+        own.update(zip(self.kept, ends[2 * len(queues) :], strict=True))
+        return [self._result(at, own[at]) for at in range(len(own))]
+
+    def _given(self, at: int) -> Value:
+        """An operand, as a stage keeps it."""
+        out, x, share = self.edges.out, self.scan.op.operands[at], self.piece.operands[at]
+        count = self.table.microbatches
+        if at >= self.consts + self.carries:
+            return self.edges.own_layers(x, share, self.origin)
+        if isinstance(share, Cut):
+            return out.call(lambda x: rows.stacked(x, share, count), [x], self.origin)[0]
+        if at - self.consts in self.moving:
+            return out.call(functools.partial(_for_each, share, count), [x], self.origin)[0]
+        return x
+
+    def _empty_stack(self, at: int) -> Value:
+        row, share, count = self.piece.body.outputs[at], self.piece.results[at], self.table.rows
+        dtype = row.dtype
+        if share == "sum":
+            count = 1 if at < self.carries else count
+            dtype = widened(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+        else:
+            count = count * (self.table.microbatches if share else 1) + 1
+        return self._zeros(self.edges.out, (count, *row.shape), dtype)
+
+    def _result(self, at: int, own: Value) -> Value:
+        edges, share, like = self.edges, self.piece.results[at], self.scan.op.results[at]
+        if at >= self.carries:
+            return edges.all_layers(own, share, like, self.origin)
+        if at not in self.moving:
+            terms = [self.scan.op.operands[self.consts + at], edges.of_all_stages(own, self.origin)]
+            return edges.out.call(_total, terms, self.origin)[0]
+        first = self.table.stages - 1 if self.scan.reverse else 0
+        queue = edges.of_stage(own, first, self.origin)
+        return edges.out.call(functools.partial(_joined, share), [queue], self.origin)[0]
+
+    def _tick(
+        self, given: Sequence[Value], out: Rewriter, tick: Value, state: list[Value]
+    ) -> list[Value]:
+        table, inside, count = self.table, self.inside, len(self.moving)
+        queues, arrived, stacks = state[:count], state[count : 2 * count], state[2 * count :]
+        now = _Tick(*self._on_stage(out, self._numbers_of_tick, tick))
+        consts = [
+            take_row(out, x, now.number, inside) if share else x
+            for x, share in zip(given[: self.consts], self.piece.operands, strict=False)
+        ]
+        carries = [
+            self._either(out, now.is_first, take_row(out, queue, now.number, inside), x)
+            for queue, x in zip(queues, arrived, strict=True)
+        ]
+        layer = functools.partial(self._layer, [*consts, *given[self.consts :]], now)
+        reverse = self.scan.reverse
+        ends = _add_scan(out, table.group, [*carries, *stacks], layer, inside, reverse=reverse)
+        step = -1 if reverse else 1
+        ring = [(stage, (stage + step) % table.stages) for stage in range(table.stages)]
+        pass_on = functools.partial(lax.ppermute, axis_name=table.axis, perm=ring)
+        arrived = [self._on_stage(out, pass_on, x)[0] for x in ends[:count]]
+
+        def returned(queue: Value, x: Value) -> Value:
+            row = self._either(out, now.arrives, x, take_row(out, queue, now.arriving, inside))
+            return put_row(out, queue, row, now.arriving, inside)
+
+        return [*map(returned, queues, arrived), *arrived, *ends[count:]]
+
+    def _numbers_of_tick(self, tick: Array) -> tuple[Array, ...]:
+        table, reverse = self.table, self.scan.reverse
+        stage, last = lax.axis_index(table.axis), table.stages - 1
+        place = last - stage if reverse else stage
+        turn, number, is_busy = table.work(tick, place)
+        turn, number = jnp.where(is_busy, turn, 0), jnp.where(is_busy, number, 0)
+        group = (table.repeats - 1 - turn if reverse else turn) * table.stages + stage
+        _, arriving, arrives = table.work(tick, last)
+        return group, number, is_busy, place == 0, jnp.where(arrives, arriving, 0), arrives
+
+    def _numbers_of_layer(
+        self, at: Array, group: Array, number: Array, is_busy: Array
+    ) -> tuple[Array, ...]:
+        table = self.table
+        row, is_real = table.slot(group) * table.group + at, group * table.group + at < table.layers
+        cut_row, cut_rows = number * table.rows + row, table.microbatches * table.rows
+        written = jnp.where(is_busy, row, table.rows), jnp.where(is_busy, cut_row, cut_rows)
+        return row, cut_row, *written, is_real, is_real & is_busy
+
+    def _layer(
+        self, given: Sequence[Value], now: _Tick, out: Rewriter, at: Value, state: list[Value]
+    ) -> list[Value]:
+        """Rows are read as late and written as early as they can be."""
+        piece, inside, body = self.piece, self.inside, self.piece.body
+        here = _Layer(*out.call(self._numbers_of_layer, [at, *now[:3]], inside))
+        old = dict(zip((*self.moving, *self.kept), state, strict=True))
+        new, places = dict(old), {x: at for at, x in enumerate(body.inputs)}
+
+        @functools.cache
+        def read(x: Value) -> Value:
+            if (at := places.get(x)) is None:
+                return now.number if x is piece.number else x
+            if at < self.consts:
+                return given[at]
+            if at >= self.consts + self.carries:
+                is_weight = not piece.operands[at]
+                row = here.row if is_weight else here.cut_row
+                return take_row(out, given[at], row, inside, is_weight)
+            moves = at - self.consts in self.moving
+            return old[at - self.consts] if moves else self._zeros(out, x.shape, x.dtype)
+
+        def store(at: int) -> None:
+            y, share = read(body.outputs[at]), piece.results[at]
+            if at in self.moving:
+                is_padded = self.table.layers % (self.table.stages * self.table.repeats)
+                new[at] = self._either(out, here.is_real, y, old[at]) if is_padded else y
+            elif share == "sum":  # an index past the end is clamped, as for a carry's one row
+                new[at] = add_row(out, old[at], y, here.row, here.counts, inside)
+            else:
+                row = here.written_cut_row if share else here.written_row
+                new[at] = put_row(out, old[at], y, row, inside)
+
+        self._mark_ops()
+        waiting: dict[Op | None, list[int]] = {}
+        for position, y in enumerate(body.outputs):
+            waiting.setdefault(y.producer, []).append(position)
+        for op in (*body.ops, None):
+            if op:
+                op.operands = list(map(read, op.operands))
+                out.add(op)
+            for position in waiting.get(op, ()):
+                store(position)
+        return list(new.values())
+
+    def _mark_ops(self) -> None:
+        for op in self.piece.body.walk():
+            share = op.origin.real_share * self.table.real_share
+            op.origin = dataclasses.replace(op.origin, manual=self.inside.manual, real_share=share)
+        if len(self.edges.out.mesh.axes) > 1:
+            divergence.mark_all_divergent(self.piece.body.ops)
+
+    def _zeros(self, out: Rewriter, shape: Sequence[int], dtype: Any) -> Value:
+        return out.call(lambda: lax.full(shape, 0, dtype), [], self.inside)[0]
+
+    def _either(self, out: Rewriter, which: Value, x: Value, y: Value) -> Value:
+        return out.call(lax.select, [which, x, y], self.inside)[0]
+
+    def _on_stage(self, out: Rewriter, fn: Callable[[Array], Any], x: Value) -> list[Value]:
+        """As `out.call`, for a function that names the stage axis."""
+        traced = jax.make_jaxpr(fn, axis_env=[(self.table.axis, self.table.stages)])
+        return out.call_traced(traced(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x], self.inside)
+
+
+def _add_scan(
+    out: Rewriter,
+    length: int,
+    starts: list[Value],
+    trip: Callable[[Rewriter, Value, list[Value]], list[Value]],
+    origin: Origin,
+    **options: Any,
+) -> list[Value]:
+    """The last carries. `trip` makes the next ones from the trip's number and the carries, and may
+    read any value of the blocks around, as a closure does."""
+    inner, number = Rewriter(out.mesh, out.rules), Value((), np.dtype(np.int32))
+    carries = [x.like() for x in starts]
+    outputs = trip(inner, number, list(carries))
+    own = {number, *carries, *(y for op in inner.ops for y in op.results)}
+    read = (*(x for op in inner.ops for x in op.operands), *outputs)
+    consts = Replacements((x, x.like()) for x in dict.fromkeys(read) if x not in own)
+    body = Program([*consts.values(), *carries, number], inner.ops, outputs)
+    edit(body, lambda op, operands: None, inner, consts)
+    numbers = out.call(lambda: lax.iota(np.int32, length), [], origin)
+    return out.add(
+        Scan.build(Inputs([*consts], starts, numbers), body, length, origin, **options).op
+    )
+
+
+def _total(start: Array, parts: Array) -> Array:
+    return (start.astype(parts.dtype) + parts.sum((0, 1), dtype=parts.dtype)).astype(start.dtype)
+
+
+def _for_each(share: Share, count: int, x: Array) -> Array:
+    """A whole value, as each micro-batch has it. Of a sum, the first has it all."""
+    if share == "sum":
+        return jnp.concatenate([x[None], jnp.zeros((count - 1, *x.shape), x.dtype)])
+    return lax.broadcast(x, (count,))
+
+
+def _joined(share: Share, queue: Array) -> Array:
+    if isinstance(share, Cut):
+        return rows.joined(queue, share)
+    return queue.sum(0, dtype=queue.dtype) if share == "sum" else queue[0]

@@ -1,0 +1,81 @@
+"""The pass: a copy of the program, with a pipeline in place of each scan over its layers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autopar.analysis.layers import layer_scans
+from autopar.errors import AutoparError
+from autopar.ir.program import Op, Program, Value
+from autopar.ir.scan import Scan
+from autopar.ir.transform import edit
+from autopar.passes.cheap_ops import tidy
+from autopar.spmd.graph import Graph
+from autopar.spmd.rewriter import Rewriter
+from autopar.transforms.pipeline.batches import batch_loops, refusal
+from autopar.transforms.pipeline.edges import Edges
+from autopar.transforms.pipeline.hoisting import hoist_casts
+from autopar.transforms.pipeline.loops import Pipelined
+from autopar.transforms.pipeline.schedule import PipelineSchedule
+from autopar.transforms.tiling.body import write_piece
+from autopar.transforms.tiling.loops import Loop
+
+
+def pipelined(graph: Graph, axis: str, microbatches: int, repeats: int) -> Program:
+    copies: dict[Any, Any] = {}
+    program, out = graph.program.copy(copies), Rewriter(graph.mesh, graph.rules)
+    scans = [Scan(copies[scan.op]) for scan in layer_scans(graph)]
+    if not (scans and axis in graph.mesh.axes and microbatches > 0 < repeats):
+        raise AutoparError(f"The program has no such pipeline over {axis!r}, on {graph.mesh}.")
+    table = PipelineSchedule(axis, graph.mesh[axis], microbatches, repeats, scans[0].length)
+    blocks = [block for block in program.blocks() if any(Scan(op) in scans for op in block.ops)]
+    for block in blocks:
+        hoist_casts(block, scans, out)
+    loops = batch_loops(scans, graph)
+    check(table, loops)
+    _loosen_pins(program, scans, axis)
+
+    def visit(edges: Edges, op: Op, operands: list[Value]) -> list[Value] | None:
+        if not (loop := loops.get(Scan(op))):
+            return None
+        op.operands = operands
+        return Pipelined(Scan(op), write_piece(loop, microbatches, graph), edges).write()
+
+    for block in blocks:
+        edit(block, functools.partial(visit, Edges(out, table)), out)
+    return tidy(program, out)
+
+
+def check(table: PipelineSchedule, loops: Mapping[Scan, Loop]) -> None:
+    for scan, loop in loops.items():
+        # Of unrolled layers, the first may have been left out for differing from the others.
+        if table.layers + scan.is_rolled < table.stages * table.repeats:
+            times = f" of {table.repeats} repeats" if table.repeats > 1 else ""
+            raise refusal(
+                scan,
+                f"{table.layers} layers are too few for {table.stages} stages{times}. "
+                f"Use fewer {'repeats' if table.layers >= table.stages else 'stages'}",
+            )
+        if loop.size % table.microbatches:
+            raise refusal(
+                scan,
+                f"a batch of {loop.size} cannot be cut into {table.microbatches} micro-batches. "
+                "Use a larger batch, or a count of micro-batches that divides it",
+            )
+
+
+def _loosen_pins(program: Program, scans: Sequence[Scan], axis: str) -> None:
+    """A model's pins were written with no stages in mind. Within the layers they speak of the other
+    axes only, and so do those elsewhere that do not name the axis, or it would idle there."""
+    within = {op for scan in scans for op in scan.body.walk()}
+    for op in program.walk():
+        if not (pin := op.result_pin) or "manual" in op.params:
+            continue
+        if op in within:
+            dims = (axes and tuple(a for a in axes if a != axis) for axes in pin.dims)
+            op.result_pin = dataclasses.replace(pin, dims=tuple(dims))
+        elif axis not in pin.layout.split_axes:
+            op.result_pin = dataclasses.replace(pin, silent_on=axis)
