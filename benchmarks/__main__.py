@@ -15,7 +15,7 @@ from autopar.selftest.decoder import ALL
 from benchmarks import fit, forecasts, packing, pipelines, planning, pods, small, steps
 
 BENCHMARKS = {
-    "plan-speed": planning.speed,  # first, since it reports the process's peak memory
+    "plan-speed": planning.speed,
     "recipes": steps.recipes,
     "qwen": steps.qwen2_vl,
     "packing": packing.against_padded_rows,

@@ -69,10 +69,10 @@ class _Replay:
         if _HOST_MEMORY in statement.type or statement.opcode.removesuffix("-start") in _UNPRICED:
             raise ValueError(f"{statement.name} is a transfer that the replay cannot price.")
         if statement.opcode == "while":
-            trips = self.module.trips(statement, self.module.computations[computation])
-            if trips is None:
-                raise ValueError(f"The number of trips of {statement.name} is not known.")
-            return Replayed(*(trips * part for part in self.run(statement.called("body")[0])))
+            iterations = self.module.iterations(statement, self.module.computations[computation])
+            if iterations is None:
+                raise ValueError(f"The number of iterations of {statement.name} is not known.")
+            return Replayed(*(iterations * part for part in self.run(statement.called("body")[0])))
         if statement.opcode in ("conditional", "call"):
             return max(map(self.run, statement.called("(?:computations?|to_apply)")))
         if '"tpu_custom_call"' in statement.rest:

@@ -40,7 +40,7 @@ def _scan_local(site: Site, *operands: Array) -> list[Array]:
     first, stride = (scan.length - 1, -1) if scan.reverse else (0, 1)
 
     def prefetch(row: Any) -> list[Any]:
-        """The row, and what its trip needs at once. One past the end is clamped, and never read."""
+        """The row, and what its iteration needs at once. One past the end is never read."""
         if site.ahead is None:
             return []
         take = functools.partial(
@@ -131,7 +131,7 @@ RULES = {
         None,
         ports=_scan_ports,
         local=_scan_local,
-        trips=lambda op: Scan(op).length,
+        iterations=lambda op: Scan(op).length,
         sliced=lambda op: Scan(op).split_inputs(range(len(op.operands))).xs,
     ),
     "while": builtin(
@@ -139,7 +139,7 @@ RULES = {
         None,
         ports=_while_ports,
         local=_while_local,
-        trips=lambda op: None,
+        iterations=lambda op: None,
     ),
     "cond": builtin(
         example("(), 8 -> 8", regions=["8 -> 8"] * 2),

@@ -25,7 +25,7 @@ class _Tiles:
         self._edges = jnp.clip(edges, 0, rows)
         counts = -(-jnp.diff(self._edges) // self.rows)
         self._firsts = jnp.cumulative_sum(counts, include_initial=True, dtype=np.int32)
-        # A GPU waits for the host after each trip of a loop whose length it does not know.
+        # A GPU waits for the host after each iteration of a loop whose length it does not know.
         self.count = self._firsts[-1] if is_sparse else rows // self.rows + len(sizes)
 
     def at(self, tile: Array) -> tuple[Array, Array, Array]:

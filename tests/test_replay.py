@@ -102,9 +102,9 @@ def loop(end):
     )
 
 
-def test_a_loop_counts_once_for_each_trip():
+def test_a_loop_counts_once_for_each_iteration():
     assert loop("constant(12)") == pytest.approx((10 * (7 + GATHER), 10 * GATHER))
-    with pytest.raises(ValueError, match="trips of loop"):
+    with pytest.raises(ValueError, match="iterations of loop"):
         loop("get-tuple-element(%x), index=1")
 
 

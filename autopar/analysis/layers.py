@@ -22,7 +22,7 @@ _CONTEXT = 2  # how many steps away a difference still tells two heavy ops apart
 
 def flops_of_ops(graph: Graph) -> dict[Op, float]:
     """The FLOPs of each op in a step, with those of its regions."""
-    own = {node.op: node.signature.flops * node.trips for node in graph.nodes}
+    own = {node.op: node.signature.flops * node.iterations for node in graph.nodes}
     return {
         op: sum(own.get(x, 0.0) for x in op.walk()) if op.regions else own.get(op, 0.0)
         for op in graph.program.walk()
@@ -65,7 +65,7 @@ def layer_scans(graph: Graph) -> list[Scan]:
 
 
 def _sequential_scans(block: Program, rules: RuleTable) -> Iterator[Scan]:
-    """The outermost scans in which each trip needs the last, but for loops over whole steps."""
+    """The outermost scans whose iterations depend on each other, but for loops over steps."""
     for op in (op for op in block.ops if op.regions):
         is_step = not op.origin.backward and any(x.origin.backward for x in op.walk())
         scan = Scan.of(op)
@@ -77,7 +77,7 @@ def _sequential_scans(block: Program, rules: RuleTable) -> Iterator[Scan]:
 
 
 def summed_carries(scan: Scan, rules: RuleTable) -> list[bool]:
-    """For each carry, whether the trips only add to it."""
+    """For each carry, whether the iterations only add to it."""
     body = scan.body
     uses = Counter(x for op in body.ops for x in op.operands) + Counter(body.outputs)
     reader = {x: op for op in body.ops for x in op.operands}

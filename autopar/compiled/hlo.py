@@ -1,7 +1,7 @@
 """The collectives of a compiled program, read from its optimised HLO.
 
-Bytes are what one device sends under ring algorithms. A loop body counts once for each trip that
-XLA knows of, and a conditional as its costliest branch.
+Bytes are what one device sends under ring algorithms. A loop body counts once for each iteration
+that XLA knows of, and a conditional as its costliest branch.
 """
 
 from __future__ import annotations
@@ -107,9 +107,11 @@ class Module:
             if statement.opcode.removesuffix("-start") in get_args(Kind):
                 found += self._read(statement, body, times)
             elif statement.opcode == "while":
-                trips = self.trips(statement, body)
+                iterations = self.iterations(statement, body)
                 for callee in statement.called("(?:body|condition)"):
-                    found += self.collectives(callee, times * (1 if trips is None else trips))
+                    found += self.collectives(
+                        callee, times * (1 if iterations is None else iterations)
+                    )
             elif statement.opcode == "conditional":
                 branches = (self.collectives(c, times) for c in statement.called("computations?"))
                 found += max(branches, key=lambda branch: sum(c.bytes for c in branch))
@@ -118,9 +120,9 @@ class Module:
                     found += self.collectives(callee, times)
         return found
 
-    def trips(self, loop: Statement, body: list[Statement]) -> int | None:
+    def iterations(self, loop: Statement, body: list[Statement]) -> int | None:
         """The TPU compiler states no count, so it is read from the counter. None if unknown."""
-        if known := re.search(r"known_trip_count\W+n\W+(\d+)", loop.rest):
+        if known := re.search(r"known_iteration_count\W+n\W+(\d+)", loop.rest):
             return int(known[1])
         test, step = (self.computations[loop.called(key)[0]] for key in ("condition", "body"))
         if test[-1].opcode != "compare" or "direction=LT" not in test[-1].rest:

@@ -24,7 +24,7 @@ class Compiler(NamedTuple):
     hoists_casts: bool = False  # it narrows a scan's whole stack before the loop, not each slice
     copies_gathered_state: bool = False  # a donated argument, if a collective writes its successor
     transposes_for_collectives: bool = True  # else it chooses the array's own order to suit
-    # A scan's reduce-scatters run a trip late, and gathers start during the matmul before them.
+    # A scan's reduce-scatters run one iteration late, and gathers start a matmul early.
     hides_latency: bool = False
     puts_off_gradients: bool = False  # of weights, unless a plan that saves memory has barriers
     # Matmuls are calls of cuBLAS. They take operands of one type, and since they return a workspace

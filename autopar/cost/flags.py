@@ -25,7 +25,7 @@ _GPU = {
     "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
 }
 _TPU = {
-    # A loop's reductions are put off to its next trip.
+    # A loop's reductions are put off to its next iteration.
     "xla_tpu_enable_data_parallel_all_reduce_opt": True,
     "xla_tpu_data_parallel_opt_different_sized_ops": True,
     # An array is laid out so that its reduce-scatter need not become an all-reduce.

@@ -19,7 +19,7 @@ from autopar.schedule.ir import (
     Run,
     Schedule,
     is_heavy,
-    known_trips,
+    known_iterations,
     moves_of,
     regions_of,
 )
@@ -179,7 +179,7 @@ def _sum(rows: list[Totals]) -> Totals:
 
 
 def _carried(body: Block, schedule: Schedule) -> dict[Buffer, Buffer]:
-    """The inputs of a loop's body that the trip before makes, each with the output that it was."""
+    """The carries of a loop's body, each with the output that it was in the iteration before."""
     outputs = {buffer.value: buffer for buffer in body.outputs}
     return {
         buffer: outputs[value]
@@ -199,7 +199,7 @@ def _copied_bytes(instruction: Instruction, schedule: Schedule) -> float:
 
 
 def wire_bytes(schedule: Schedule, block: Block | None = None) -> float:
-    """As one counts a compiled program: the costliest branch, and one trip of an open loop."""
+    """As one counts a compiled program: the costliest branch, and one iteration of an open loop."""
     total = 0.0
     for instruction in (block or schedule.root).body:
         senders = (instruction,) if isinstance(instruction, Run) else moves_of(instruction)
@@ -209,7 +209,7 @@ def wire_bytes(schedule: Schedule, block: Block | None = None) -> float:
             total += (
                 max(inner)
                 if instruction.traits.alternatives
-                else known_trips(instruction) * sum(inner)
+                else known_iterations(instruction) * sum(inner)
             )
             for region in instruction.regions:
                 total += wire_bytes(schedule, Block((), region.body[: region.ahead], ()))

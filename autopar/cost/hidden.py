@@ -14,7 +14,7 @@ def exposed_shares(graph: Graph, machine: Machine) -> dict[Value, float]:
     """For each such value, the share of a reshard's time that still delays the step.
 
     They are weights, which are at hand before the matmuls ahead of their use, and their
-    gradients, for which no later matmul waits. In a loop, the trips before and after count too.
+    gradients, for which no later matmul waits. In a loop, other iterations count too.
     """
     heavy = [node for node in graph.nodes if node.signature.flops]
     if not heavy:
@@ -24,7 +24,7 @@ def exposed_shares(graph: Graph, machine: Machine) -> dict[Value, float]:
         value
         for value in _at_hand(graph)
         if any(
-            user.role == "op" and (user.index > first or user.trips > 1)
+            user.role == "op" and (user.index > first or user.iterations > 1)
             for user, _ in graph.used_by[value]
         )
     )
@@ -32,7 +32,9 @@ def exposed_shares(graph: Graph, machine: Machine) -> dict[Value, float]:
     spare = (
         value
         for value, (maker, _) in graph.made_by.items()
-        if value not in awaited and maker.role == "op" and (maker.index < last or maker.trips > 1)
+        if value not in awaited
+        and maker.role == "op"
+        and (maker.index < last or maker.iterations > 1)
     )
     gather, reduction = (
         max(1 - machine.overlap(kind), _LEAST_SHARE) for kind in ("all-gather", "reduce-scatter")

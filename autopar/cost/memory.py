@@ -189,7 +189,7 @@ class _Model:
     def _late_scatters(
         self, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
     ) -> Iterator[tuple[Buffer, _Life]]:
-        """The loop carries what a reduce-scatter reads, unless the trip waits for the sum."""
+        """The loop carries what a reduce-scatter reads, unless the iteration waits for the sum."""
         awaited: set[Buffer] = set()
         for instruction, reads in reversed(order):
             is_awaited = not awaited.isdisjoint(instruction.outputs)
@@ -262,7 +262,7 @@ class _Model:
         yield from lives.values()
 
     def _prefetched(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
-        """The next trip's copy, which XLA may start on at any time in this one."""
+        """The next iteration's copy, which XLA may start on at any time in this one."""
         for buffer in block.prefetched if block.ahead else ():
             held = Held(buffer, self.size(buffer), GATHERED, None, None)
             yield _Life(0, len(order) - 1, held)

@@ -42,9 +42,9 @@ class Objective(abc.ABC):
     def _work(self, node: Node, placement: Placement) -> float:
         return 0.0
 
-    def _repeats(self, trips: float) -> float:
+    def _repeats(self, iterations: float) -> float:
         """How often a fixed cost is paid in a loop."""
-        return trips
+        return iterations
 
     def of_node(self, node: Node, site: Site) -> float:
         cost = self._work(node, site.placement)
@@ -56,7 +56,7 @@ class Objective(abc.ABC):
         return cost
 
     def of_reshards(
-        self, sources: Sequence[Layout], targets: Sequence[Layout], nbytes: int, trips: float
+        self, sources: Sequence[Layout], targets: Sequence[Layout], nbytes: int, iterations: float
     ) -> Costs:
         key = (sources, targets)
         if (rates := self._tables.get(key)) is None:
@@ -65,7 +65,7 @@ class Objective(abc.ABC):
             distinct = [[known.get((a, b)) or self._pair(a, b) for b in columns] for a in rows]
             picks = np.ix_([rows[a] for a in sources], [columns[b] for b in targets])
             self._tables[key] = rates = np.moveaxis(np.array(distinct)[picks], -1, 0).copy()
-        table: Costs = rates[0] * (nbytes * trips) + rates[1] * self._repeats(trips)
+        table: Costs = rates[0] * (nbytes * iterations) + rates[1] * self._repeats(iterations)
         return table
 
     def _pair(self, source: Layout, target: Layout) -> tuple[float, float]:
@@ -102,7 +102,7 @@ class Traffic(Objective):
     def _rates(self, sent: Transfer) -> tuple[float, float]:
         return 1.0, self.tie * 2**16
 
-    def _repeats(self, trips: float) -> float:
+    def _repeats(self, iterations: float) -> float:
         return 1  # else gathering a whole stack of layers at once would win the tie
 
 

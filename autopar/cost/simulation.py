@@ -32,20 +32,20 @@ class Task(NamedTuple):
         return self.link_seconds > 0 and not self.keeps_its_place
 
 
-def simulate(tasks: Sequence[Task], trips: float, carried: Mapping[Buffer, Buffer]) -> float:
-    """Seconds for some trips through a block. In all but one, a collective that can move to the
-    trip before or after is waited for only if the links are full.
+def simulate(tasks: Sequence[Task], iterations: float, carried: Mapping[Buffer, Buffer]) -> float:
+    """Seconds for some iterations of a block. In all but one, a collective that can move to the
+    iteration before or after is waited for only if the links are full.
 
-    `carried` has the inputs that the trip before makes, each with the output that it was.
+    `carried` has the inputs that the iteration before makes, each with the output that it was.
     """
     if not any(task.overlap for task in tasks):
-        return trips * sum(task.compute_seconds + task.link_seconds for task in tasks)
+        return iterations * sum(task.compute_seconds + task.link_seconds for task in tasks)
     alone = _Timeline(tasks).run()
-    if trips <= 1 or not (moved := _movable(tasks, carried)):
-        return trips * alone
+    if iterations <= 1 or not (moved := _movable(tasks, carried)):
+        return iterations * alone
     busy = sum(task.link_seconds for task in tasks)
     steady = max(_Timeline(tasks, moved).run(), busy)
-    return alone + (trips - 1) * min(steady, alone)
+    return alone + (iterations - 1) * min(steady, alone)
 
 
 class Event(NamedTuple):
@@ -58,15 +58,15 @@ class Event(NamedTuple):
 
 
 def events(tasks: Sequence[Task]) -> list[Event]:
-    """Of one trip through a block, with no help from the trips before and after."""
+    """Of one iteration of a block, with no help from the iterations before and after."""
     timeline = _Timeline(tasks)
     timeline.run()
     return list(map(Event._make, timeline.events))
 
 
 def _movable(tasks: Sequence[Task], carried: Mapping[Buffer, Buffer]) -> set[int]:
-    """The collectives that need nothing of this trip's work, or that no work needs."""
-    late = set(carried)  # known only once this trip is under way
+    """The collectives that need nothing of this iteration's work, or that no work needs."""
+    late = set(carried)  # known only once this iteration is under way
     for task in tasks:
         if task.keeps_its_place or not late.isdisjoint(task.instruction.inputs):
             late.update(task.instruction.outputs)

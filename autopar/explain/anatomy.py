@@ -46,7 +46,7 @@ class Anatomy:
         """The arguments' dimension that most of the work carries through to its results."""
         work: Counter[Dim] = Counter()
         for node in self.matmuls:
-            factors, flops = node.signature.factors, round(node.signature.flops * node.trips)
+            factors, flops = node.signature.factors, round(node.signature.flops * node.iterations)
             summed = {
                 self.extent(value, dim)
                 for at, factor in enumerate(factors)

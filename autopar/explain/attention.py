@@ -40,12 +40,14 @@ def slow_attention(
         source = scores.op.origin.source
         source_of.update((node.op.origin.traceback, source) for node in nodes)
         flops = 2 * local_flops(scores, placements[scores.index], graph.mesh)
-        flash[source] += scores.trips * attention_seconds(scores.op, flops, machine)
+        flash[source] += scores.iterations * attention_seconds(scores.op, flops, machine)
     plain = dict.fromkeys(flash, 0.0)
     differentiated = set()
     for node in graph.nodes if source_of else ():
         if node.op.origin.traceback and (source := source_of.get(node.op.origin.traceback, "")):
-            plain[source] += node.trips * compute_seconds(node, placements[node.index], machine)
+            plain[source] += node.iterations * compute_seconds(
+                node, placements[node.index], machine
+            )
             if node.op.origin.backward:
                 differentiated.add(source)
     rows = [

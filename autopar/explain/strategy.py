@@ -81,7 +81,7 @@ class Strategy:
         work: dict[str, float] = defaultdict(float)
         with_weights = set()
         for node in self.anatomy.matmuls:
-            work[use := self._use_at(node, axis)] += node.signature.flops * node.trips
+            work[use := self._use_at(node, axis)] += node.signature.flops * node.iterations
             if any(map(self.anatomy.is_weight, node.op.operands)):
                 with_weights.add(use)
         if with_weights and TENSOR not in with_weights:

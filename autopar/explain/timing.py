@@ -34,7 +34,7 @@ class Timing:
         self.seconds = {
             node: seconds
             for node, placement in zip(schedule.graph.nodes, schedule.placements, strict=True)
-            if (seconds := node.trips * compute_seconds(node, placement, machine))
+            if (seconds := node.iterations * compute_seconds(node, placement, machine))
         }
 
     def idle_axes(self, node: Node) -> tuple[str, ...]:

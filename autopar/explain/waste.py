@@ -189,7 +189,7 @@ class Waste:
             placement = self.schedule.placements[node.index]
             if node.traits.kernel and (use := kernel_use(node, placement, self.machine)).reason:
                 flops = local_flops(node, placement, self.machine.mesh)
-                fused = node.trips * attention_seconds(node.op, flops, self.machine)
+                fused = node.iterations * attention_seconds(node.op, flops, self.machine)
                 gains[node.op.origin.source, str(use)] += seconds - fused
         for (source, kernel), gain in gains.items():
             text = f"the attention at {short(source)} runs {kernel}"

@@ -65,7 +65,7 @@ def _measure(view: PlanView) -> _Scope:
     schedule, root = view.schedule, _Scope({"whole step": None})
     for node in (node for node in schedule.graph.nodes if node.role == "op"):
         placement, chain = schedule.placements[node.index], root.chain(scope_of(node.op))
-        seconds = node.trips * compute_seconds(node, placement, view.machine)
+        seconds = node.iterations * compute_seconds(node, placement, view.machine)
         axes = {*split_axes(node.signature, placement.choice), *node.op.origin.manual}
         chain[-1].nodes.append(node)
         for scope in chain:

@@ -16,7 +16,7 @@ from autopar.sizes import format_seconds
 _LANES = ("compute", "links")
 _COLUMNS, _SHADES = 96, np.array(list(" .:+#"))
 _WIDTH, _LABEL, _LANE = 704, 64, 22
-_LOOPS = 2  # whose trips are drawn as well
+_LOOPS = 2  # whose iterations are drawn as well
 
 
 def lines(view: PlanView) -> list[str]:
@@ -36,36 +36,36 @@ def _busy(spans: Sequence[Activity], columns: int) -> np.ndarray:
 
 
 def pictures(view: PlanView) -> Content:
-    """The step, and one trip of each of its costliest innermost loops, which are its layers."""
+    """The step, and one iteration of its costliest innermost loops, which are its layers."""
     whole = timeline(view.schedule.root, view.schedule, view.machine)
     if not whole:
         return ""
     caption = "The whole step. A bar's height is the share of that time in which the lane is busy."
     loops = sorted(_loops(view), key=lambda loop: -loop[0])[:_LOOPS]
-    trips = (
+    iterations = (
         _picture(
             spans,
-            f"One trip of the {'backward' if run.op.origin.backward else 'forward'} loop at "
+            f"One iteration of the {'backward' if run.op.origin.backward else 'forward'} loop at "
             f"{short(run.op.origin.source)}, {format_seconds(max(x.end for x in spans))} if "
-            "nothing is sent during the trips around it. Point at a bar for its op and line.",
+            "nothing is sent during the iterations around it. Point at a bar for its op and line.",
             named=True,
         )
         for _, run, spans in sorted(loops, key=lambda loop: loop[1].op.origin.backward)
     )
-    return [_picture(whole, caption, named=False), *trips]
+    return [_picture(whole, caption, named=False), *iterations]
 
 
 def _loops(view: PlanView) -> Iterator[tuple[float, Run, list[Activity]]]:
     runs = {id(each): times for each, times in view.schedule.walk()}
     for each, _ in view.schedule.walk():
-        for block in regions_of(each) if isinstance(each, Run) and each.traits.trips else ():
+        for block in regions_of(each) if isinstance(each, Run) and each.traits.iterations else ():
             if _is_innermost(block) and (spans := timeline(block, view.schedule, view.machine)):
                 assert isinstance(each, Run)
                 yield max(x.end for x in spans) * runs[id(block.body[-1])], each, spans
 
 
 def _is_innermost(block: Block) -> bool:
-    return not any(isinstance(each, Run) and each.traits.trips for each in block.body)
+    return not any(isinstance(each, Run) and each.traits.iterations for each in block.body)
 
 
 def _picture(spans: Sequence[Activity], caption: str, named: bool) -> Markup:

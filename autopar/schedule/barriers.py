@@ -114,7 +114,7 @@ def _waiting_operand(
         repeats = holds and instruction.step.kind != "slice"
         gathers = grows(instruction.step, schedule.mesh) and instruction.outputs[0] not in free
         return 0 if repeats or gathers else None
-    if isinstance(instruction, Run) and instruction.traits.trips and is_backward(instruction):
+    if isinstance(instruction, Run) and instruction.traits.iterations and is_backward(instruction):
         ports = (graph.reader[instruction.op, i].node for i in range(len(instruction.inputs)))
         return next((i for i, port in enumerate(ports) if len(port.op.operands) > 1), None)
     return None

@@ -59,7 +59,7 @@ class _BlockWriter:
                     self._move(value, step, use)
 
     def _read(self, owner: Op | Program, values: Sequence[Value]) -> tuple[Buffer, ...]:
-        buffers = []
+        buffers: list[Buffer] = []
         for position, value in enumerate(values):
             if value not in self.trees and len(versions := self.versions[value]) == 1:
                 buffers += versions.values()  # as most values are: read as they are made

@@ -126,14 +126,14 @@ class Block(NamedTuple):
     inputs: tuple[Buffer, ...]
     body: list[Instruction]
     outputs: tuple[Buffer, ...]
-    # So many instructions at the start of a scan's body run a trip early: once before the loop, and
-    # then in each trip for the next one. That is once more than the others.
+    # So many instructions at the start of a scan's body run an iteration early: once before the
+    # loop, and then in each iteration for the next one. That is once more than the others.
     ahead: int = 0
     ahead_after: Buffer | None = None  # they wait for this, or XLA would put them first
 
     @property
     def prefetched(self) -> list[Buffer]:
-        """What one trip makes for the next to read."""
+        """What one iteration makes for the next to read."""
         read = {*self.outputs, *(b for each in self.body[self.ahead :] for b in each.inputs)}
         return [b for each in self.body[: self.ahead] for b in each.outputs if b in read]
 
@@ -179,12 +179,12 @@ class Schedule:
         return ((move, times) for each, times in self.walk() for move in moves_of(each))
 
 
-def _walk(block: Block, entries: int, trips: int) -> Iterator[tuple[Instruction, int]]:
+def _walk(block: Block, entries: int, iterations: int) -> Iterator[tuple[Instruction, int]]:
     for at, instruction in enumerate(block.body):
-        yield instruction, entries * (trips + (at < block.ahead))
+        yield instruction, entries * (iterations + (at < block.ahead))
         if isinstance(instruction, Run):
             for region in instruction.regions:
-                yield from _walk(region, entries * trips, known_trips(instruction))
+                yield from _walk(region, entries * iterations, known_iterations(instruction))
 
 
 def moves_of(instruction: Instruction) -> tuple[Move, ...]:
@@ -204,8 +204,8 @@ def with_inputs(instruction: Instruction, inputs: tuple[Buffer, ...]) -> Instruc
     return instruction._replace(inputs=inputs)
 
 
-def known_trips(run: Run) -> int:
-    count = run.traits.trips(run.op) if run.traits.trips else 1
+def known_iterations(run: Run) -> int:
+    count = run.traits.iterations(run.op) if run.traits.iterations else 1
     return 1 if count is None else count
 
 

@@ -48,7 +48,7 @@ def _barriers(schedule: Schedule, target: Target) -> Block:
 
 
 def _free(schedule: Schedule, target: Target) -> set[Buffer]:
-    """A layer's gathered weights last one trip at most, so XLA may start on them when it likes."""
+    """A layer's gathered weights last one iteration at most, so XLA may start on them early."""
     if not (schedule.graph.saves_memory and target.overlaps):
         return set()
     return {b for each, _ in schedule.walk() if isinstance(each, Run) for b in slice_gathers(each)}

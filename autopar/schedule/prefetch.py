@@ -1,6 +1,6 @@
 """Starts gathers early enough that there is a matmul for them to run behind.
 
-XLA does that itself within a block, unless a barrier forbids it, but not across a loop's trips.
+XLA does that itself within a block, unless a barrier forbids it, but not across iterations.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from autopar.schedule.ir import (
     is_backward,
     is_heavy,
     is_light,
-    known_trips,
+    known_iterations,
     map_blocks,
     regions_of,
     with_inputs,
@@ -27,7 +27,9 @@ from autopar.schedule.ir import (
 from autopar.spmd.graph import local_bytes
 
 _LEAST_BYTES = 2**20  # a smaller gather takes no longer than carrying its result would
-_LEAST_TRIPS = 4  # the last trip gathers for nothing, which a shorter loop may not make up for
+_LEAST_ITERATIONS = (
+    4  # the last iteration gathers for nothing, which a shorter loop may not make up for
+)
 
 
 def advance_gathers(block: Block) -> Block:
@@ -49,7 +51,7 @@ def advance_gathers(block: Block) -> Block:
 
 
 def with_prefetch(schedule: Schedule, ties: bool) -> Schedule:
-    """Each trip of a scan gathers the weights with which the next trip begins.
+    """Each iteration of a scan gathers the weights with which the next iteration begins.
 
     `ties` is for a compiler that stores every product anyway, so that a barrier on one is free.
     """
@@ -75,7 +77,7 @@ def slice_gathers(loop: Run) -> dict[Buffer, list[Instruction]]:
 
 
 def _prefetching(loop: Instruction, schedule: Schedule, ties: bool) -> Instruction:
-    if not isinstance(loop, Run) or known_trips(loop) < _LEAST_TRIPS:
+    if not isinstance(loop, Run) or known_iterations(loop) < _LEAST_ITERATIONS:
         return loop
     chains = {
         gathered: chain
@@ -92,7 +94,7 @@ def _prefetching(loop: Instruction, schedule: Schedule, ties: bool) -> Instructi
         later = {b: _without(chain, ahead) for b, chain in chains.items() if b not in first}
         block = _tied(block._replace(body=rest), later)
         rest = block.body
-    # The links are free during the last matmul, by when this trip has all its own weights.
+    # The links are free during the last matmul, by when this iteration has all its own weights.
     products = [each.outputs[0] for each in rest if is_heavy(each)]
     after = products[-2] if len(products) > 1 else None
     return loop._replace(

@@ -27,12 +27,12 @@ def format_schedule(schedule: Schedule) -> str:
         yield f"{indent}block({typed(block.inputs)})"
         for at, each in enumerate(block.body):
             place = place_of(each.op) if isinstance(each, Run) else ""
-            name = "a trip early: " * (at < block.ahead) + _name(each)
+            name = "an iteration early: " * (at < block.ahead) + _name(each)
             yield f"{indent}  {typed(each.outputs)} = {name}({names.of(each.inputs)}){place}"
             for region in regions_of(each):
                 yield from lines(region, indent + "    ")
         if block.ahead_after:
-            yield f"{indent}  the next trip's early part waits for {names[block.ahead_after]}"
+            yield f"{indent}  the next iteration's early part waits for {names[block.ahead_after]}"
         yield f"{indent}  return {names.of(block.outputs)}"
 
     return "\n".join(lines(schedule.root, ""))

@@ -140,16 +140,16 @@ class _Verifier:
 
 
 def _check_ahead(loop: Run, body: Block) -> None:
-    """What runs a trip early has no effect, and reads only the slices of stacks."""
+    """What runs an iteration early has no effect, and reads only the slices of stacks."""
     known = {body.inputs[i] for i in loop.traits.sliced(loop.op)} if loop.traits.sliced else set()
     for each in body.body[: body.ahead]:
         is_pure = is_light(each) or moves_of(each)
         if not (is_pure and each.inputs and known.issuperset(each.inputs)):
-            raise _invalid(f"{_name(each)} cannot run a trip early")
+            raise _invalid(f"{_name(each)} cannot run an iteration early")
         known.update(each.outputs)
     later = (buffer for each in body.body[body.ahead :] for buffer in each.outputs)
     if body.ahead_after and body.ahead_after not in later:
-        raise _invalid("the next trip waits for a value that this one does not make")
+        raise _invalid("the next iteration waits for a value that this one does not make")
 
 
 def _check_rings(block: Block) -> None:

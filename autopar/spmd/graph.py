@@ -27,15 +27,15 @@ from autopar.spmd.signature import Dims, Signature, signature
 from autopar.spmd.site import Site
 
 # Of a loop whose length is not known: enough that work is rather done outside it.
-ASSUMED_TRIPS = 8
+ASSUMED_ITERATIONS = 8
 
 
 def expected_runs(op: Op, traits: OpTraits) -> float:
     """How often each region runs for one run of its op. Branches are taken to be equally likely."""
     if traits.alternatives:
         return 1 / len(op.regions)
-    trips = traits.trips(op) if traits.trips else 1
-    return ASSUMED_TRIPS if trips is None else trips
+    iterations = traits.iterations(op) if traits.iterations else 1
+    return ASSUMED_ITERATIONS if iterations is None else iterations
 
 
 def local_bytes(value: Value, layout: Layout, mesh: MeshShape) -> int:
@@ -62,7 +62,7 @@ class Node:
     traits: OpTraits
     signature: Signature
     kind: int  # equal for nodes that have the same placements at the same costs
-    trips: float  # how often it is expected to run
+    iterations: float  # how often it is expected to run
     is_fallback: bool = False
     stays_split: bool = False
 
@@ -140,8 +140,8 @@ class Graph:
         return self._index.reader
 
     @functools.cached_property
-    def trips_of(self) -> dict[Value, float]:
-        return self._index.trips_of
+    def iterations_of(self) -> dict[Value, float]:
+        return self._index.iterations_of
 
     @functools.cached_property
     def node_of(self) -> dict[Op, Node]:
@@ -187,7 +187,7 @@ class _Index:
         self.made_by: dict[Value, End] = {}
         self.used_by: defaultdict[Value, list[End]] = defaultdict(list)
         self.reader: dict[Slot, End] = {}
-        self.trips_of: dict[Value, float] = {}
+        self.iterations_of: dict[Value, float] = {}
         self._add_inputs()
         self._add_block(program, 1)
         for index in range(len(program.outputs)):
@@ -208,24 +208,26 @@ class _Index:
             start = Op("argument", [], [], result_pin=pin)
             self._add_port("argument", Port(tuple(sources), (value,), reduced=True), start, 1)
 
-    def _add_block(self, block: Program, trips: float) -> None:
-        self.trips_of.update(dict.fromkeys(block.inputs, trips))
+    def _add_block(self, block: Program, iterations: float) -> None:
+        self.iterations_of.update(dict.fromkeys(block.inputs, iterations))
         for op in block.ops:
-            self.trips_of.update(dict.fromkeys(op.results, trips))
+            self.iterations_of.update(dict.fromkeys(op.results, iterations))
             rule = self.graph.rules.rule_for(op)
             traits = rule.traits
             if traits.ports:
                 for port in traits.ports(op):
-                    self._add_port("port", port, Op(op.name, [], [], origin=op.origin), trips)
+                    self._add_port("port", port, Op(op.name, [], [], origin=op.origin), iterations)
                 for region in op.regions:
-                    self._add_block(region, trips * expected_runs(op, traits))
+                    self._add_block(region, iterations * expected_runs(op, traits))
                 continue
             kind, derived = self.graph.kinds.of(op, rule)
-            node = Node(len(self.nodes), "op", op, traits, derived, kind, trips, rule is FALLBACK)
+            node = Node(
+                len(self.nodes), "op", op, traits, derived, kind, iterations, rule is FALLBACK
+            )
             self._add(node, [(op, position) for position in range(len(op.operands))])
 
     def _add_port(
-        self, role: Literal["port", "argument", "result"], port: Port, op: Op, trips: float
+        self, role: Literal["port", "argument", "result"], port: Port, op: Op, iterations: float
     ) -> None:
         # Assigned, not passed to Op(), so that the values keep their true producers.
         op.operands = [value_at(slot) for slot in port.sources]
@@ -236,7 +238,7 @@ class _Index:
         kind, derived = kinds[key]
         is_seen = role != "port" and self.graph.mesh.whole is not self.graph.mesh
         traits = _OF_CALLERS if is_seen else _OF_PORTS
-        node = Node(len(self.nodes), role, op, traits, derived, kind, trips)
+        node = Node(len(self.nodes), role, op, traits, derived, kind, iterations)
         node.stays_split = port.stays_split
         self._add(node, port.sources)
 

@@ -99,15 +99,15 @@ class OpTraits(NamedTuple):
     evaluate: Callable[..., Any] | None = None  # (*arrays, **attributes) in NumPy, or None
     routing: Callable[[Op], Part | None] | None = None  # its part in a mixture of experts
     ports: Callable[[Op], list[Port]] | None = None  # instead of a signature
-    trips: Callable[[Op], int | None] | None = None  # of each region; None if unknown
-    # The operands of which each trip gets one slice. Its `local` must honour `Site.ahead`.
+    iterations: Callable[[Op], int | None] | None = None  # of each region; None if unknown
+    # The operands of which each iteration gets one slice. Its `local` must honour `Site.ahead`.
     sliced: Callable[[Op], Sequence[int]] | None = None
     call: Callable[..., Any] | None = None  # the function that makes the op, for `infer`
     alternatives: bool = False  # just one of the regions runs
     cheap: bool = False  # made again for each consumer, in the layout that it wants
     stateful: bool = False  # two calls differ, though JAX lists no effect for it
     aliases: bool = False  # each result is its operand's own memory
-    reads_row: bool = False  # of a stack, as a scan reads one of each operand in a trip
+    reads_row: bool = False  # of a stack, as a scan reads one of each operand in an iteration
     writes_row: bool = False  # its second operand, into the memory of its first, which it returns
     is_residual: bool = False  # it keeps its operand for the backward pass, in a layout of its own
     moves_data: bool = False  # it copies or widens elements, so zeros stay without a bit set

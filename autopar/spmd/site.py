@@ -17,10 +17,10 @@ from autopar.spmd.signature import Signature
 
 
 class Ahead(NamedTuple):
-    """The part of a loop's body that runs a trip early.
+    """The part of a loop's body that runs an iteration early.
 
-    The rest also takes the trip's row and this part's results, and also gives back the row, at the
-    time when the next trip's part should start.
+    The rest also takes the iteration's row and this part's results, and also gives back the row, at
+    the time when the next iteration's part should start.
     """
 
     reads: Sequence[int]  # the operands whose slices it takes

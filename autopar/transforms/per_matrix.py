@@ -58,7 +58,7 @@ class PerMatrix(Speedup):
             value = move.inputs[0].value
             number = read_by.get(move.wanted_by, group_of.get(value.producer))
             for each in estimate(move.step, mesh):
-                sent[number] += each.bytes * value.nbytes * graph.trips_of[value]
+                sent[number] += each.bytes * value.nbytes * graph.iterations_of[value]
                 sent_over[number].update(each.axes)
         saving: list[Sharded] = []
         repeated: list[Sharded] = []
@@ -72,7 +72,7 @@ class PerMatrix(Speedup):
             own = [x for x, other in zip(job.inputs, jobs[1].inputs, strict=True) if x is not other]
             # Of each job that it owns, a device gets all but its own share, and sends as much back.
             rounds = -(-len(jobs) // mesh.ways(axes)) * (1 - 1 / mesh.ways(axes))
-            dealing = sum(x.nbytes * graph.trips_of[x] for x in (*own, *job.outputs)) * rounds
+            dealing = sum(x.nbytes * graph.iterations_of[x] for x in (*own, *job.outputs)) * rounds
             if sent[number] > dealing * mesh.ways(axes) / mesh.devices:
                 saving.append(row)
             elif idle:

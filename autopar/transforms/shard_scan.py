@@ -1,4 +1,4 @@
-"""Shards a scan along its length, if no trip needs another's results.
+"""Shards a scan along its length, if no iteration needs another's results.
 
     lax.map(f, xs)  ->  shard_map(lambda own: lax.map(f, own))(xs)
 
@@ -104,7 +104,7 @@ class ShardScans(Speedup):
 
 
 def _shardable(block: Program, rules: RuleTable) -> Iterator[Scan]:
-    """The outermost scans whose trips could run on different devices."""
+    """The outermost scans whose iterations could run on different devices."""
     for op in (op for op in block.ops if op.regions):
         if (scan := Scan.of(op)) and _may_regroup_carries(scan, rules) and may_run_apart(op, rules):
             yield scan
@@ -132,11 +132,11 @@ def _accumulates_over(plan: Priced, scan: Scan, axis: str) -> bool:
 
 
 def add_sharded(scan: Scan, axes: Axes, out: Rewriter) -> list[Value]:
-    """Adds ops in which each device along `axes` runs its share of the trips, and gives what stands
-    in for the scan's results. They take over its body."""
+    """Adds ops in which each device along `axes` runs its share of the iterations, and gives what
+    stands in for the scan's results. They take over its body."""
     ways, origin, (consts, starts, stacks) = out.mesh.ways(axes), scan.op.origin, scan.operands
     if scan.length % ways:
-        raise AutoparError(f"The {scan.length} trips of {scan.op} do not split {ways} ways.")
+        raise AutoparError(f"The {scan.length} iterations of {scan.op} do not split {ways} ways.")
     inside = dataclasses.replace(origin, manual=frozenset(axes))
     zeros = out.call(lambda: [jnp.zeros(x.shape, x.dtype) for x in starts], [], inside)
     given = Inputs(consts, zeros, [enter(out, stack, axes, origin) for stack in stacks])

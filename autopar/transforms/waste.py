@@ -74,7 +74,7 @@ def _find_wastes(plan: Priced) -> Iterator[Waste]:
         for by, transfer, seconds in communication(instruction, schedule, machine):
             ends = (*by.inputs, *by.outputs)
             for end in ends:
-                cost = graph.trips_of[end.value] * (
+                cost = graph.iterations_of[end.value] * (
                     seconds * exposed if is_timed else transfer.bytes
                 )
                 yield Waste(end.value, end.layout, transfer.axes, cost / whole / len(ends))
@@ -83,7 +83,7 @@ def _find_wastes(plan: Priced) -> Iterator[Waste]:
         idle = tuple(axis for axis in graph.mesh.axes if axis not in used)
         if idle and node.role == "op" and node.op.results and node.op.results[0].ndim:
             repeated = compute_seconds(node, placement, machine) * (1 - 1 / graph.mesh.ways(idle))
-            if share := node.trips * repeated / whole:
+            if share := node.iterations * repeated / whole:
                 yield Waste(node.op.results[0], placement.results[0], idle, share)
 
 

@@ -37,12 +37,12 @@ def test_combined_sums_keep_their_own_lines():
 
 
 def test_a_jitted_function_with_static_keyword_and_unused_arguments():
-    def fn(trips, x, unused, *, w):
+    def fn(iterations, x, unused, *, w):
         @jax.named_scope("mlp")
         def layer(x, _):
             return jnp.tanh(x @ w) @ w.T, None  # the loop
 
-        return lax.scan(layer, x, length=trips)[0]
+        return lax.scan(layer, x, length=iterations)[0]
 
     mesh = jax.make_mesh((2, 4), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
     jitted = jax.jit(fn, static_argnums=0, out_shardings=NamedSharding(mesh, P("data")))

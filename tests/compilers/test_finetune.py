@@ -43,12 +43,12 @@ def planned(config, mesh):
 
 
 def cudnn_runs(hlo, body="ENTRY "):
-    """How often a step calls cuDNN. A loop over segments would have no known count of trips."""
+    """How often a step calls cuDNN. A loop over segments would have no known length."""
     text = hlo.partition(f"\n{body}")[2].partition("\n}")[0]
     runs = text.count('target="__cudnn$fmhaSoftmax')
     for loop in re.findall(r" while\(.*", text):
-        trips = int(re.search(r'known_trip_count":\{"n":"(\d+)', loop)[1])
-        runs += trips * cudnn_runs(hlo, re.search(r"body=(%[\w.]+)", loop)[1] + " ")
+        iterations = int(re.search(r'known_iteration_count":\{"n":"(\d+)', loop)[1])
+        runs += iterations * cudnn_runs(hlo, re.search(r"body=(%[\w.]+)", loop)[1] + " ")
     return runs
 
 

@@ -88,7 +88,7 @@ def test_attention_has_its_own_rate_and_narrow_heads_waste_the_matrix_unit():
 
 
 @pytest.mark.parametrize("rows", [8192, 65536])
-def test_a_scan_gathers_behind_the_trip_before_until_the_links_are_full(rows):
+def test_a_scan_gathers_behind_the_iteration_before_until_the_links_are_full(rows):
     plan = fsdp(scanned, array(10, SIDE, SIDE), rows)
     work = matmul_seconds(rows)
     assert (work < GATHER) == (rows == 8192)

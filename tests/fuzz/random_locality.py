@@ -88,13 +88,15 @@ def mapped(rng, shape, axis):
     def run(x):
         shared = x.mean(axis)
 
-        def trip(row):
+        def iteration(row):
             if body == "branch":
                 return lax.cond(row.sum() > 0.1, jnp.sin, lambda row: row * shared, row)
             return jnp.tanh(row * shared + row.mean())
 
-        trip = jax.checkpoint(trip) if body == "checkpoint" else trip
-        return jnp.moveaxis(lax.map(trip, jnp.moveaxis(x, axis, 0), batch_size=batch_size), 0, axis)
+        iteration = jax.checkpoint(iteration) if body == "checkpoint" else iteration
+        return jnp.moveaxis(
+            lax.map(iteration, jnp.moveaxis(x, axis, 0), batch_size=batch_size), 0, axis
+        )
 
     return run
 

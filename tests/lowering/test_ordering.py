@@ -48,7 +48,7 @@ def two_loops(x):
 LOOPS = {
     "last": scan,  # nothing reads its token
     "unrolled": lambda x: scan(x, lambda y: scan(y) + centred(y), 4, unroll=2),
-    "one trip": lambda x: scan(x, two_loops, 1),
+    "one iteration": lambda x: scan(x, two_loops, 1),
     "permutes": lambda x: scan(jnp.roll(x, 1, 0), lambda x: jnp.sin(jnp.roll(x, 1, 0))),
     "while": lambda x: lax.while_loop(lambda x: (x**2).sum() > 1, lambda x: x / 2, x),
     "cond": lambda x: lax.cond(x[0, 0] > 0, two_loops, jnp.cos, x),

@@ -156,7 +156,7 @@ def test_prefetch_is_counted_and_shown():
     extra = sum(prefetched(plan)) * 4 * WIDTH * WIDTH * 7 // 8
     assert plan.wire_bytes == plain.wire_bytes + extra
     assert sum(collective.bytes for collective in plan.collectives) == plan.wire_bytes
-    assert "a trip early: all-gather[d]" in format_schedule(plan._schedule)
+    assert "an iteration early: all-gather[d]" in format_schedule(plan._schedule)
 
 
 def test_prefetch_yields_to_the_memory_limit():
@@ -167,10 +167,10 @@ def test_prefetch_yields_to_the_memory_limit():
     assert not prefetched(plan)
 
 
-def test_the_verifier_refuses_work_that_needs_the_carry_a_trip_early():
+def test_the_verifier_refuses_work_that_needs_the_carry_a_iteration_early():
     schedule = fsdp(scanned()).plan(*arguments(4))._schedule
     root = map_blocks(schedule.root, lambda b: b._replace(ahead=b.ahead + 1) if b.ahead else b)
-    with pytest.raises(ap.AutoparError, match="cannot run a trip early"):
+    with pytest.raises(ap.AutoparError, match="cannot run an iteration early"):
         verify(dataclasses.replace(schedule, root=root))
 
 

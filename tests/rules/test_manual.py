@@ -176,24 +176,28 @@ def _halved_by_python(x):
     return io_callback(lambda x: x / 2, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
-def _nested(x, trips):
+def _nested(x, iterations):
     def twice(x):
         return lax.scan(lambda c, _: (_smooth(c), None), x, length=2)[0]
 
-    return lax.fori_loop(0, 2, lambda i, c: lax.cond(trips > i + 1, twice, jnp.sin, c), x)
+    return lax.fori_loop(0, 2, lambda i, c: lax.cond(iterations > i + 1, twice, jnp.sin, c), x)
 
 
 DIVERGENT = {
-    "while": lambda x, trips: lax.fori_loop(0, trips, lambda _, c: _smooth(c), x),
-    "cond": lambda x, trips: lax.cond(trips > 1, _smooth, jnp.sin, x),
+    "while": lambda x, iterations: lax.fori_loop(0, iterations, lambda _, c: _smooth(c), x),
+    "cond": lambda x, iterations: lax.cond(iterations > 1, _smooth, jnp.sin, x),
     "nested": _nested,
-    "callback": lambda x, trips: lax.fori_loop(0, trips, lambda _, c: _halved_by_python(c), x),
+    "callback": lambda x, iterations: lax.fori_loop(
+        0, iterations, lambda _, c: _halved_by_python(c), x
+    ),
 }
 
 
 def by_rows(body, **options):
     rows = {"in_specs": P("data"), "out_specs": P("data"), "axis_names": {"data"}}
-    mapped = jax.shard_map(lambda x, trips: body(x, trips[0]), mesh=MESH, **rows, **options)
+    mapped = jax.shard_map(
+        lambda x, iterations: body(x, iterations[0]), mesh=MESH, **rows, **options
+    )
     specs = (P("data", "model"), P("data"))
     return ap.parallelize(mapped, MESH, specs, out_specs=specs[0], strategy="propagate")
 
@@ -203,13 +207,13 @@ def by_rows(body, **options):
     [(name, False) for name in DIVERGENT] + [("while", True), ("nested", True)],
 )
 def test_nothing_is_resharded_where_shards_may_part_ways(name, check_vma):
-    body, x, trips = DIVERGENT[name], floats(4, 4096), np.int32([1, 3])
+    body, x, iterations = DIVERGENT[name], floats(4, 4096), np.int32([1, 3])
     step = by_rows(body, check_vma=check_vma)
-    kinds = [c.kind for c in step.plan(x, trips).collectives]
+    kinds = [c.kind for c in step.plan(x, iterations).collectives]
     assert kinds == ["all-gather", *["all-reduce"] * (name == "callback")]
-    assert "may part ways" in step.plan(x, trips).losses[0].reason
-    wanted = [jax.jit(body)(rows, n) for rows, n in zip(np.split(x, 2), trips, strict=True)]
-    assert_same(step(x, trips), np.concatenate(wanted))
+    assert "may part ways" in step.plan(x, iterations).losses[0].reason
+    wanted = [jax.jit(body)(rows, n) for rows, n in zip(np.split(x, 2), iterations, strict=True)]
+    assert_same(step(x, iterations), np.concatenate(wanted))
 
 
 def test_a_loop_that_all_shards_take_alike_stays_split():
@@ -221,6 +225,6 @@ def test_a_pin_where_shards_may_part_ways_is_left_out():
     def pinned(_, x):
         return lax.with_sharding_constraint(x * 2, P(None, "model"))
 
-    step = by_rows(lambda x, trips: lax.fori_loop(0, trips, pinned, x))
+    step = by_rows(lambda x, iterations: lax.fori_loop(0, iterations, pinned, x))
     with pytest.warns(ap.AutoparWarning, match="with_sharding_constraint at .* is left out"):
         assert [c.times for c in step.plan(X, np.int32([1, 3])).collectives] == [1]

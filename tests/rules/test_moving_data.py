@@ -48,12 +48,12 @@ def test_through_loops_and_branches():
 
 
 def late_sum(x, ids):
-    """The first carry is a true sum only from the second trip on."""
+    """The first carry is a true sum only from the second iteration on."""
 
-    def trip(i, carry):
+    def iteration(i, carry):
         return carry[1], carry[1] + row(x, ids[i])
 
-    return lax.fori_loop(0, 4, trip, (row(x, ids[0]), row(x, ids[2])))[0]
+    return lax.fori_loop(0, 4, iteration, (row(x, ids[0]), row(x, ids[2])))[0]
 
 
 @pytest.mark.parametrize(

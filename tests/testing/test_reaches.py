@@ -72,7 +72,7 @@ def in_scan(x, cos):
 
 
 def only_by_the_carry(x, cos):
-    """The expand's result gets to the attention in the next trip."""
+    """The expand's result gets to the attention in the next iteration."""
     return lax.scan(lambda x, _: (attend(x) * widen(cos), None), x, length=3)[0]
 
 

@@ -190,13 +190,13 @@ def test_a_map_and_its_gradient_split_along_their_length():
     assert got == 2 * weight.nbytes * 7 / 8
 
 
-def test_trips_may_branch_and_draw_on_some_axes_alone():
-    def trip(row, key):
+def test_iterations_may_branch_and_draw_on_some_axes_alone():
+    def iteration(row, key):
         row = lax.while_loop(lambda r: jnp.abs(r).sum() < 20, lambda r: 2 * r, row)
         return row + jax.random.uniform(key, row.shape)
 
     def fn(x):
-        return lax.map(lambda pair: trip(*pair), (x, jax.random.split(jax.random.key(0), 8)))
+        return lax.map(lambda pair: iteration(*pair), (x, jax.random.split(jax.random.key(0), 8)))
 
     assert sent(fn, (floats(8, 6),), (P("model"),), P("model"), sizes=GRID) == 0
 
@@ -208,7 +208,7 @@ def test_a_carry_that_is_read_keeps_a_scan_whole():
     assert sent(running, (floats(16, 3),), (ROWS,)) > 0
 
 
-def test_split_trips_all_count_as_the_models_work():
+def test_split_iterations_all_count_as_the_models_work():
     def flops(spec):
         plan = planned(
             lambda w, x: mapped_loss(w, x, None), (floats(6, 5), floats(64, 6)), (P(), spec)

@@ -101,14 +101,14 @@ def scratch(call: Call) -> int:
 def traffic(call: Call, live_share: float) -> tuple[float, float]:
     """On an accelerator, the bytes that its loop moves and the kernels that it launches.
 
-    Each trip writes and reads a block's scores twice, or four times for the gradient, and cuts
+    Each iteration writes and reads a block's scores twice, or four times for the gradient, and cuts
     out and puts back its blocks of the operands and the sums.
     """
     q_block, k_block = _block(call.tq), _block(call.tk)
-    trips = call.batch * -(-call.tq // q_block) * -(-call.tk // k_block) * live_share
+    iterations = call.batch * -(-call.tq // q_block) * -(-call.tk // k_block) * live_share
     passes, launches = (8, 20) if call.gradient else (4, 12)
     elements = q_block * call.heads * (k_block + call.dim) + k_block * call.kv_heads * call.dim
-    return trips * passes * elements * max(call.dtype.itemsize, 4), trips * launches
+    return iterations * passes * elements * max(call.dtype.itemsize, 4), iterations * launches
 
 
 def _sweep(

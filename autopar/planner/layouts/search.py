@@ -48,7 +48,7 @@ class Link(NamedTuple):
     sharing: tuple[Terminal, ...]  # these may share one reshard
     alone: tuple[Terminal, ...]
     nbytes: int
-    trips: float
+    iterations: float
     exposed: float  # the share of its reshards' cost that counts
 
 
@@ -72,7 +72,7 @@ class Search:
         self._leaders: list[Node] = []
         for member, node in zip(self._member, graph.nodes, strict=True):
             self._example.setdefault(member, node)
-            self._runs[member] += node.trips
+            self._runs[member] += node.iterations
             if member.decision == len(self._leaders):
                 self._leaders.append(node)
         self._roles = [roles[node.index] for node in self._leaders]
@@ -172,7 +172,7 @@ class Search:
                         for x, at in graph.used_by[value]
                     ]
                 ),
-                (value.nbytes, graph.trips_of[value], exposed.get(value, 1.0)),
+                (value.nbytes, graph.iterations_of[value], exposed.get(value, 1.0)),
             )
             for value, (maker, position) in graph.made_by.items()
         )
@@ -262,7 +262,7 @@ class Search:
             weight = count * link.exposed
             for (i, sources), (j, targets) in pairs:
                 table = self.candidates.objective.of_reshards(
-                    sources, targets, link.nbytes, link.trips
+                    sources, targets, link.nbytes, link.iterations
                 )
                 problem.add_table(i, j, table * weight if weight != 1 else table)
         return problem

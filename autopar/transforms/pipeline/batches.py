@@ -63,8 +63,8 @@ def _check_ops(scan: Scan, index: Index) -> None:
     """A stage in the bubble runs its layers on stale data, and drops the results."""
     ops = list(scan.body.walk())
     for op in (*(op for op in ops if not op.regions), *(op for op in ops if op.regions)):
-        trips = index.rules.rule_for(op).traits.trips
-        if trips and trips(op) is None:
+        iterations = index.rules.rule_for(op).traits.iterations
+        if iterations and iterations(op) is None:
             why = "might never end on the stale data of an idle stage. Use lax.scan"
         elif index.may_repeat(op):
             continue
@@ -84,7 +84,7 @@ def _conflict(scan: Op, spread: Spread) -> str | None:
             for end in graph.used_by[value] if value not in scan.results else ():
                 if not spread.joins(value, end):
                     return _clash(named(end.node.op), isinstance(spread.made(value), Cut))
-    cut = sum(node.signature.flops * node.trips for node in spread.steps)
+    cut = sum(node.signature.flops * node.iterations for node in spread.steps)
     if 2 * cut < spread.index.flops(scan):
         return "most of their work is not on the batch"
     return None

@@ -46,7 +46,9 @@ class StageTimes:
     @functools.cached_property
     def unstaged_seconds(self) -> float:
         """What the layers' arithmetic takes in the plan as it is."""
-        return sum(self._as_planned(n) * n.trips for nodes in self._nodes.values() for n in nodes)
+        return sum(
+            self._as_planned(n) * n.iterations for nodes in self._nodes.values() for n in nodes
+        )
 
     def seconds(self, table: PipelineSchedule, rounds: int = 1) -> float:
         """Of the layers, if the batch first comes in so many `rounds` of gradient accumulation.
@@ -67,13 +69,13 @@ class StageTimes:
             if table.repeats > 1:
                 weights = sum(x.nbytes for x in rows if not self._is_cut(x))
                 seconds += self._passed_on(weights * table.rows / ways + gradients)
-            total += seconds * rounds * self._graph.trips_of[scan.op.results[0]]
+            total += seconds * rounds * self._graph.iterations_of[scan.op.results[0]]
             total += self._sent("all-reduce", batch, gradients)
         return total
 
     def _layer_seconds(self, scan: Scan, pieces: int) -> float:
         graph, ways = self._graph, self._weight_ways(pieces)
-        trips, total = graph.trips_of[scan.body.inputs[0]], 0.0
+        iterations, total = graph.iterations_of[scan.body.inputs[0]], 0.0
         for node in self._nodes[scan]:
             if node.signature.flops:
                 flops = node.signature.flops / pieces / self._stage
@@ -81,7 +83,7 @@ class StageTimes:
                 once = kernel_seconds(node, placement, flops, sizes, self._machine)
             else:
                 once = self._as_planned(node) * graph.mesh[self._axis] / pieces
-            total += once * node.trips / trips
+            total += once * node.iterations / iterations
         added = sum(y.nbytes for y in self._gradients(scan, self._loops[scan])) / ways
         return total + self._machine.compute_seconds(0, 2 * added)
 

@@ -226,15 +226,15 @@ def _add_scan(
     out: Rewriter,
     length: int,
     starts: list[Value],
-    trip: Callable[[Rewriter, Value, list[Value]], list[Value]],
+    iteration: Callable[[Rewriter, Value, list[Value]], list[Value]],
     origin: Origin,
     **options: Any,
 ) -> list[Value]:
-    """The last carries. `trip` makes the next ones from the trip's number and the carries, and may
-    read any value of the blocks around, as a closure does."""
+    """The last carries. `iteration` makes the next ones from the iteration's number and the
+    carries, and may read any value of the blocks around, as a closure does."""
     inner, number = Rewriter(out.mesh, out.rules), Value((), np.dtype(np.int32))
     carries = [x.like() for x in starts]
-    outputs = trip(inner, number, list(carries))
+    outputs = iteration(inner, number, list(carries))
     own = {number, *carries, *(y for op in inner.ops for y in op.results)}
     read = (*(x for op in inner.ops for x in op.operands), *outputs)
     consts = Replacements((x, x.like()) for x in dict.fromkeys(read) if x not in own)

@@ -107,7 +107,7 @@ class _Roller:
         return self._stacks.setdefault(column, stack)
 
     def _add_scan(self, layers: Layers, origin: Origin) -> None:
-        """Columns are in the order of the trips here."""
+        """Columns are in the order of the iterations here."""
         order = slice(None, None, -1 if origin.backward else 1)
         made = {y for layer in layers for op in layer for y in op.results}
         results = [

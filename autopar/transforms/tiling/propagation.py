@@ -88,7 +88,7 @@ class Index:
         return None if held >= value.size or pending else value.producer
 
     def flops(self, op: Op) -> float:
-        return sum(node.signature.flops * node.trips for node in self.nodes(op))
+        return sum(node.signature.flops * node.iterations for node in self.nodes(op))
 
 
 class Spread:
