@@ -1,7 +1,7 @@
 """The one constructor behind every op: a Primitive that stays a single equation until lowering."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ def define(
     *,
     multiple_results: bool = False,
     lift: Lift = shift_axis,
+    broadcasts: Callable[[Operands, Params], Collection[int]] = lambda *_: (),
     on_cpu: Callable[..., Any] | None = None,
     built_in: bool = True,
 ) -> Primitive:
@@ -49,6 +50,7 @@ def define(
         result_types: the same function on types. Deriving each result from an operand with
             `like` keeps its sharding and its varying mesh axes.
         lift: the operands and params of the op once every operand has a new leading dimension.
+        broadcasts: which operands may have size 1 there, where vmap does not map them.
         on_cpu: takes the place of `compute` on CPU.
     """
     primitive = (BuiltIn if built_in else Primitive)(name)
@@ -63,9 +65,12 @@ def define(
     def batch(mapped: Any, operands: Operands, dims: Sequence[int | None], **params: Any) -> Any:
         dim = None if all(d is None for d in dims) else 0
         if dim == 0:
+            shared = broadcasts(operands, params)
             leading = [
-                batching.bdim_at_front(x, d, mapped.size, mapped.explicit_mesh_axis)
-                for x, d in zip(operands, dims, strict=True)
+                x[None]
+                if d is None and i in shared
+                else batching.bdim_at_front(x, d, mapped.size, mapped.explicit_mesh_axis)
+                for i, (x, d) in enumerate(zip(operands, dims, strict=True))
             ]
             operands, lifted = lift(leading, params)
             params = dict(lifted)

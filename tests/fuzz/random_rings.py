@@ -16,7 +16,8 @@ def keys_stay_split_over(axes):
     """Rules that leave the search no other choice. At small sizes it would gather K and V."""
 
     def allows(site):
-        return site.axes("ring") == axes and not site.axes("group")
+        ring = dict.fromkeys(axis.partition(".")[0] for axis in site.axes("ring"))  # or its parts
+        return tuple(ring) == axes and not site.axes("group")
 
     return ap.RULES | {
         name: dataclasses.replace(rule, traits=rule.traits._replace(allows=allows))

@@ -68,6 +68,61 @@ def attention_with_gradients(q, k, v, seen, scale=None):
     return [x.astype(dtype) for x in (out, dq, dk, dv)]
 
 
+def dense_attention(
+    q,
+    k,
+    v,
+    bias=None,
+    sinks=None,
+    *,
+    mask=True,
+    causal=False,
+    window=(None, None),
+    softcap=None,
+    segment_ids=None,
+):
+    """`ops.flash_attention` with any of its options, in float32."""
+    (tq, heads, dim), tk, dtype = q.shape[-3:], k.shape[-3], q.dtype
+    k, v = (jnp.repeat(jnp.float32(x), heads // x.shape[-2], -2) for x in (k, v))
+    scores = jnp.einsum("...qhd,...khd->...hqk", jnp.float32(q), k) * dim**-0.5
+    scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
+    scores = scores if bias is None else scores + jnp.float32(bias)
+    ahead = np.arange(tk) - (np.arange(tq)[:, None] + tk - tq)
+    left, right = (np.inf if side is None else side for side in window)
+    seen = (
+        mask
+        & (scores > -jnp.inf)
+        & (-left <= ahead)
+        & (ahead <= right)
+        & ((ahead <= 0) | (not causal))
+    )
+    if segment_ids is not None:
+        seen &= segment_ids[..., None, :, None] == segment_ids[..., None, None, :]
+    sink = -jnp.inf if sinks is None else sinks[:, None, None]
+    sink = jnp.where(seen.any(-1, keepdims=True), sink, 0.0)
+    weights = jax.nn.softmax(jnp.concatenate([jnp.where(seen, scores, -jnp.inf), sink], -1))
+    return jnp.einsum("...hqk,...khd->...qhd", weights[..., :-1], v).astype(dtype)
+
+
+def on_arrays(attend, **options):
+    """The output and all gradients, as a function of q, k, v, and maybe a bias and sinks."""
+
+    def f(q, k, v, bias=None, sinks=None):
+        return attend(q, k, v, bias=bias, sinks=sinks, **options)
+
+    return partial(with_gradients, f)
+
+
+def random_mask(*shape):
+    return normal(*shape, seed=5) > -0.3
+
+
+def left_padding(lengths, tokens, penalty):
+    """A bias as transformers makes it, in which a row of padding has the penalty on every key."""
+    real = np.arange(tokens) >= tokens - np.array(lengths)[:, None, None, None]
+    return np.where(real & np.tri(tokens, dtype=bool), 0, penalty).astype(np.float32)
+
+
 def packed_mask(cu_q, cu_k, tq, tk, causal):
     if np.ndim(cu_q) > 1:
         return np.stack([packed_mask(*cu, tq, tk, causal) for cu in zip(cu_q, cu_k, strict=True)])

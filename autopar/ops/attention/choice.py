@@ -60,6 +60,8 @@ def choose(call: Call, target: Target, partitioned: bool = False, tried: bool = 
 
 def _refusal(kernel: str, call: Call, target: Target) -> str | None:
     """Why a kernel does not take these shapes on this device, or is not installed."""
+    if lacks := call.features | ({"key padding"} if call.padded and kernel == "cudnn" else set()):
+        return f"{kernel} takes no {min(lacks)}"
     if kernel == "splash":
         if call.dtype not in (jnp.bfloat16, jnp.float32):
             return f"splash attention takes bfloat16 or float32, not {call.dtype}"
@@ -142,7 +144,15 @@ def implementation(
         calls = StandIn(call) if stand_in and _lacks_cudnn(target) else cudnn.Library(scale)
         return partial(getattr(cudnn, name), call, calls)
     if kernel == "blockwise":
-        return partial(getattr(blockwise, name), **params, causal=call.causal, lockstep=partitioned)
+        return partial(
+            getattr(blockwise, name),
+            **params,
+            causal=call.causal,
+            lockstep=partitioned,
+            window=call.window,
+            softcap=call.softcap,
+            dbias=call.dbias,
+        )
     if kernel == "splash":
         return partial(getattr(splash, name), **params, causal=call.causal, plain=call.plain)
     # These two are slow to import, and may be missing.

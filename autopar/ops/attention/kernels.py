@@ -13,9 +13,9 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from autopar.errors import AutoparError, AutoparWarning
-from autopar.ops.attention.call import call_of
+from autopar.ops.attention.call import Call, call_of, parts
 from autopar.ops.attention.choice import choose, implementation, lowering
-from autopar.ops.attention.mask import mask_of
+from autopar.ops.attention.mask import NO_KEY, mask_of
 from autopar.ops.attention.target import Target, target_of
 from autopar.ops.primitive import lower
 
@@ -37,7 +37,7 @@ def lower_attention(
         message = f"{op} runs {name} kernel on {platform}: {reason}."
         warnings.warn(message, AutoparWarning, stacklevel=1)
     function = implementation(kernel, call, target, params["scale"], partitioned)
-    compute = partial(_attend, op, function)
+    compute = partial(_attend, op, params, call, function, context.avals_out)
     if kernel == "blockwise":
         return lower(compute, context, *values)
     with lowering(kernel, target) as isolate:
@@ -64,16 +64,32 @@ def _is_partitioned(context: mlir.LoweringRuleContext) -> bool:
     return bool(axes.num_devices > 1)
 
 
-def _attend(op: str, kernel: Callable[..., Any], *operands: Array) -> list[Array]:
+def _attend(
+    op: str, params: Any, call: Call, kernel: Callable[..., Any], types: Any, *operands: Array
+) -> list[Array]:
     """Run `kernel`, which knows one batch dimension and a Mask, on the operands of `op`."""
-    batch, gradient = operands[0].shape[:-3], op.endswith("_grad")
-    q, k, v, *rest = (x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in operands)
-    if q.size and k.size:
-        mask_operands, saved = (rest[:-3], rest[-3:]) if gradient else (rest, [])
-        mask = mask_of(op, mask_operands, q.shape[:1], q.shape[1], k.shape[1])
-        results = kernel(q, k, v, mask, *saved)
-    elif gradient:
-        results = [jnp.zeros_like(x) for x in (q, k, v)]
-    else:
-        results = jnp.zeros_like(q), jnp.full(q.shape[:-1], -jnp.inf, jnp.float32)
-    return [x.reshape(*batch, *x.shape[1:]) for x in results]
+    if not (operands[0].size and operands[1].size):
+        fills = [0] * len(types) if call.gradient else [0, -jnp.inf]
+        return [jnp.full(t.shape, fill, t.dtype) for t, fill in zip(types, fills, strict=True)]
+    batch = operands[0].shape[:-3]
+
+    def flat(x: Array) -> Array:
+        rest = x.shape[len(batch) :]
+        if math.prod(x.shape[: len(batch)]) == 1:
+            return x.reshape(1, *rest)
+        return jnp.broadcast_to(x, (*batch, *rest)).reshape(call.batch, *rest)
+
+    rows = [flat(x) for x in operands]
+    segments, arrays, saved = parts(op, rows, params)
+    mask = mask_of(op, segments, (call.batch,), call.tq, call.tk)
+    if call.padded:
+        mask = mask._replace(
+            k_segment=jnp.where(arrays.pop("mask")[:, 0, 0], mask.k_segment, NO_KEY)
+        )
+    elif call.mask:
+        arrays["keep"] = arrays.pop("mask")
+    results = list(kernel(*rows[:3], mask, *saved, **arrays))
+    if call.dbias and len(results[3]) > 1:
+        shared = [dim for dim, size in enumerate(types[3].shape[:-3]) if size == 1]
+        results[3] = results[3].reshape(*batch, *results[3].shape[1:]).sum(shared)
+    return [x.reshape(t.shape).astype(t.dtype) for x, t in zip(results, types, strict=True)]

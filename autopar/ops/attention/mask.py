@@ -1,6 +1,8 @@
 """Who sees whom, as a few integers per token."""
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from autopar.ops.attention.call import OPEN, Window
 from autopar.ops.primitive import widened
 
 # The segments of padding. They differ, so that padding does not see padding.
@@ -66,24 +69,53 @@ def _segments(cu_seqlens: Array, index: Array, outside: int) -> Array:
     return jnp.where((passed > 0) & (passed < bounds), passed - 1, outside)
 
 
-def visible(mask: Mask, causal: bool, keys_first: bool = False) -> Array:
+def reach(causal: bool, window: Window) -> Window:
+    """The window that both leave. A causal op's own window is open on the right."""
+    return window[0], 0 if causal else window[1]
+
+
+def within(first: Array, last: Array, q_first: Array, q_last: Array, window: Window) -> Array:
+    """Whether a key between two positions may lie in the window of a query between two others."""
+    left, right = window
+    ends = [] if right is None else [first <= (q_last + right if right else q_last)]
+    ends += [] if left is None else [last >= q_first - left]
+    return reduce(operator.and_, ends)
+
+
+def visible(mask: Mask, causal: bool, window: Window = OPEN, keys_first: bool = False) -> Array:
     """Whether each query sees each key: bool `[*batch, tq, tk]`, or its transpose."""
     rows, columns = np.s_[..., :, None], np.s_[..., None, :]
     queries, keys = (columns, rows) if keys_first else (rows, columns)
     seen = mask.q_segment[queries] == mask.k_segment[keys]
-    return seen & (mask.k_position[keys] <= mask.q_position[queries]) if causal else seen
+    if (window := reach(causal, window)) == OPEN:
+        return seen
+    q, k = mask.q_position[queries], mask.k_position[keys]
+    return seen & within(k, k, q, q, window)
 
 
 def merged(first: Sequence[Array], second: Sequence[Array]) -> tuple[Array, Array]:
-    """`(out, lse)` over two sets of keys, from those over each."""
+    """`(out, lse)` over two sets of keys, from those over each.
+
+    With a bias, `lse` has a last dimension of two terms: the largest logit, and the rest. Their sum
+    would lose the rest beside a logit such as -1e38.
+    """
+    if first[1].ndim == first[0].ndim:
+        peak = jnp.maximum(first[1][..., 0], second[1][..., 0])
+        one, other = ((out, x[..., 0] - finite(peak) + x[..., 1]) for out, x in (first, second))
+        out, rest = merged(one, other)
+        return out, jnp.stack([peak, rest], -1)
     lse = jnp.logaddexp(first[1], second[1])
-    base = jnp.where(jnp.isneginf(lse), 0, lse)  # no key seen yet: both weights are 0
-    wide = widened(first[0].dtype)
-    one, other = (
+    base, wide = finite(lse), widened(first[0].dtype)
+    shares = (
         out.astype(wide) * jnp.exp(own - base)[..., None].astype(wide)
         for out, own in (first, second)
     )
-    return (one + other).astype(first[0].dtype), lse
+    return (next(shares) + next(shares)).astype(first[0].dtype), lse
+
+
+def finite(lse: Array) -> Array:
+    """0 for a query that sees no key, so that its weights are 0 and not NaN."""
+    return jnp.where(lse == -jnp.inf, 0, lse)
 
 
 def pad_tokens(x: Array, block: int, value: float = 0) -> Array:
@@ -101,10 +133,26 @@ def pad_mask(mask: Mask, q_block: int, k_block: int) -> Mask:
     )
 
 
-def live_blocks(mask: Mask, q_block: int, k_block: int, causal: bool) -> Array:
+def pad_pairs(x: Array, q_block: int, k_block: int) -> Array:
+    """Pad `[..., queries, keys]` to whole blocks. A dimension of size 1 stays, as it broadcasts."""
+    ends = [
+        (0, -n % block * (n > 1)) for n, block in zip(x.shape[-2:], (q_block, k_block), strict=True)
+    ]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + ends)
+
+
+def live_blocks(
+    mask: Mask,
+    q_block: int,
+    k_block: int,
+    causal: bool,
+    window: Window = OPEN,
+    keep: Array | None = None,
+) -> Array:
     """For a padded Mask, bool `[batch, query blocks, key blocks]`: False if nothing is seen there.
 
     It compares each block's range of segments and positions, so it errs only towards True.
+    `keep` is a padded mask array, `[batch, heads, queries, keys]`.
     """
 
     def span(values: Array, segment: Array, block: int) -> tuple[Array, Array]:
@@ -115,8 +163,12 @@ def live_blocks(mask: Mask, q_block: int, k_block: int, causal: bool) -> Array:
     q_low, q_high = span(mask.q_segment, mask.q_segment, q_block)
     k_low, k_high = span(mask.k_segment, mask.k_segment, k_block)
     live = (q_low[:, :, None] <= k_high[:, None]) & (k_low[:, None] <= q_high[:, :, None])
-    if causal:
-        _, last_query = span(mask.q_position, mask.q_segment, q_block)
-        first_key, _ = span(mask.k_position, mask.k_segment, k_block)
-        live &= first_key[:, None] <= last_query[:, :, None]
+    if (window := reach(causal, window)) != OPEN:
+        q_low, q_high = span(mask.q_position, mask.q_segment, q_block)
+        k_low, k_high = span(mask.k_position, mask.k_segment, k_block)
+        live &= within(k_low[:, None], k_high[:, None], q_low[..., None], q_high[..., None], window)
+    if keep is not None:
+        batch, heads, tq, tk = keep.shape
+        cut = -(-tq // q_block), min(tq, q_block), -(-tk // k_block), min(tk, k_block)
+        live &= keep.reshape(batch, heads, *cut).any((1, 3, 5))
     return live
