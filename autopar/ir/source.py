@@ -12,9 +12,19 @@ from types import CodeType
 from typing import Any
 
 _PACKAGE = Path(__file__).parents[1]
-# Libraries whose lines would say less than the line that called them.
-_FRAMEWORKS = {"jax", "jaxlib", "optax", "flax", "equinox", "haiku", "einops", "chex", "jaxtyping"}
+# Libraries of generic ops and layers, whose lines would say less than the line that called them.
+# Libraries of models, such as keras_hub and transformers, count as the user's.
+_FRAMEWORKS = {
+    *("jax", "jaxlib", "optax", "einops", "chex", "jaxtyping"),
+    *("flax", "equinox", "haiku", "keras", "torch", "torchax"),
+}
 _INSTALLED = {"site-packages", "dist-packages"}
+
+
+def _installed(path: Path) -> tuple[str, ...]:
+    """The path from an installed package's own folder on. Empty for any other file."""
+    starts = (i + 1 for i, folder in enumerate(path.parts) if folder in _INSTALLED)
+    return path.parts[max(starts, default=len(path.parts)) :]
 
 
 @functools.cache
@@ -22,9 +32,8 @@ def is_users(filename: str) -> bool:
     path = Path(filename)
     if path.is_relative_to(_PACKAGE):
         return path.relative_to(_PACKAGE).parts[0] in ("models", "training", "cli")
-    for folder, package in zip(path.parts, path.parts[1:], strict=False):
-        if folder in _INSTALLED:
-            return package not in _FRAMEWORKS
+    if parts := _installed(path):
+        return parts[0] not in _FRAMEWORKS
     return not (path.is_relative_to(sysconfig.get_path("stdlib")) or filename.startswith("<frozen"))
 
 
@@ -45,9 +54,14 @@ def failing_line(error: BaseException) -> str:
 
 
 def short(source: str) -> str:
-    """The file with one folder, which is enough to find it and fits a table."""
+    """Enough of the path to find the file: one folder, or all from a library's name on."""
     file, _, line = source.rpartition(":")
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell and (cell := shell.compile.format_code_name(file)):
         return f"{cell[1]}:{line}"  # a notebook's cell, as in `In[3]:5`
-    return "/".join(Path(source).parts[-2:]) if Path(source).is_absolute() else source
+    path = Path(source)
+    if not path.is_absolute():
+        return source
+    # Our own models read the same from a checkout as from a wheel.
+    in_library = () if path.is_relative_to(_PACKAGE) else _installed(path)
+    return "/".join(in_library or path.parts[-2:])
