@@ -6,7 +6,7 @@ COMPILERS := TPU_SKIP_MDS_QUERY=1 JAX_PLATFORMS=cpu LD_LIBRARY_PATH=$(abspath $(
 	XLA_FLAGS=--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS \
 	$(VENV)-compilers/bin/python
 
-.PHONY: demo test test-slow test-long test-transformers test-compilers lint bench bench-compilers docs
+.PHONY: demo test test-slow test-long test-transformers test-keras test-compilers lint bench bench-compilers docs
 
 demo: $(VENV)/core.installed
 	$(BIN)/autopar demo
@@ -25,6 +25,10 @@ test-long: $(VENV)/dev.installed
 # The comparisons with transformers and PEFT. They need torch, so they get their own environment.
 test-transformers: $(VENV)-torch/installed
 	$(VENV)-torch/bin/python -m pytest -n 2 -m transformers tests/models tests/training $(ARGS)
+
+# keras-hub's models, in that same environment.
+test-keras: $(VENV)-torch/keras.installed
+	$(VENV)-torch/bin/python -m pytest -n 2 -m keras tests/libraries tests/training/test_examples.py $(ARGS)
 
 # The TPU and GPU compilers take 4 GB, and need no device. They get an environment of their own,
 # since JAX would look for those devices in every other one.
@@ -57,6 +61,12 @@ $(VENV)-torch/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-torch
 	$(VENV)-torch/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
 		--editable '.[train,video]' torch==2.13.0 transformers peft pytest pytest-xdist
+	touch $@
+
+# keras-hub requires TensorFlow, which its models do not use, and 0.32 fails to import on Keras 3.16.
+$(VENV)-torch/keras.installed: $(VENV)-torch/installed
+	$(VENV)-torch/bin/python -m pip install --quiet --disable-pip-version-check --no-compile 'keras<3.16' regex
+	$(VENV)-torch/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps keras-hub==0.32.0
 	touch $@
 
 $(VENV)/dev.installed: $(VENV)/core.installed

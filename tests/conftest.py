@@ -8,6 +8,7 @@ from tests.support import make_mesh
 
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # libtpu, if it is installed, must ask no metadata server
 os.environ["AUTOPAR_VERIFY_ALL"] = "1"
+os.environ["KERAS_BACKEND"] = "jax"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -36,8 +37,8 @@ def quick_compilation():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """A comparison with transformers runs only when asked for, so a skip would hide a fault."""
+    """A test with transformers or Keras runs only when asked for, so a skip would hide a fault."""
     report = yield
-    if report.skipped and item.get_closest_marker("transformers"):
+    if report.skipped and any(map(item.get_closest_marker, ("transformers", "keras"))):
         report.outcome, report.longrepr = "failed", report.longrepr[-1]
     return report
