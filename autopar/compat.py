@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 
 # JAX 0.10 gives cuDNN the offsets of packed keys as if they had as many heads as the queries.
 CUDNN_PACKS_GROUPED_HEADS = jax.__version_info__ >= (0, 12, 1)
+CUDNN_SKIPS_MASK_GRADIENT = jax.__version_info__ >= (0, 12, 1)
 PALLAS_HAS_TRITON = jax.__version_info__ < (0, 12, 2)
 
 

@@ -35,7 +35,15 @@ register(
         switches={"attention_bias": ("qkv_bias", "o_bias"), "mlp_bias": ("mlp_bias",)},
     )
 )
-register(ModelFamily("qwen2", "Qwen2ForCausalLM", _SHARED | _QWEN, traits={"mrope_section": ()}))
+register(
+    ModelFamily(
+        "qwen2",
+        "Qwen2ForCausalLM",
+        _SHARED | _QWEN,
+        traits={"mrope_section": ()},
+        max_window_layers=28,
+    )
+)
 register(
     ModelFamily(
         "qwen3",
@@ -43,5 +51,6 @@ register(
         _SHARED | _QWEN | {"head_dim": 128},
         traits={"mrope_section": (), "qk_norm": True},
         switches={"attention_bias": ("qkv_bias", "o_bias")},
+        max_window_layers=28,
     )
 )

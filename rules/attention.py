@@ -330,12 +330,13 @@ def _calls(site: Site) -> list[Call]:
 
 def _kernel(site: Site, platform: str, name: str, mesh: AnyMesh | None) -> KernelUse:
     """Without a mesh, the kernel is judged by shapes and the hardware's name, and not tried."""
-    target, call = Target(platform, generation_of(name)), _calls(site)[-1]
+    target = Target(platform, generation_of(name))
     if mesh is not None and (described := mesh.abstract_mesh.abstract_device):
         client = mesh.devices.flat[0].client if isinstance(mesh, Mesh) else None
         own = target_of(platform, described, client)
         target = own if own.described else target
-    kernel, reason = choose(call, target, tried=mesh is not None)
+    choices = [(call, choose(call, target, tried=mesh is not None)) for call in _calls(site)]
+    call, (kernel, reason) = choices[0 if choices[0][1].reason else -1]
     if not (pairs := math.prod(value.shape[-3] for value in site.op.operands[:2])):
         return KernelUse(kernel, reason)
     hops, share = _stops(site), _seen(site.op) / pairs

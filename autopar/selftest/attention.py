@@ -34,14 +34,25 @@ class Case(NamedTuple):
     padding: int = 0  # tokens past the last bound
     dtype: str = "bfloat16"
     batch: int = 2
+    v_dim: int | None = None
+    window: tuple[int, int] | None = None
+    softcap: float | None = None
+    hides: str | None = None  # "keys" or "pairs": what a mask array hides, at random
 
     def operands(self) -> list[Any]:
         """q, k, v and the output's cotangent."""
         rng, tokens = np.random.default_rng(0), sum(self.lengths) + self.padding
+        heads = self.heads, self.kv_heads, self.kv_heads, self.heads
         return [
-            rng.standard_normal((self.batch, tokens, heads, self.dim), "f").astype(self.dtype)
-            for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)
+            rng.standard_normal((self.batch, tokens, *head), "f").astype(self.dtype)
+            for head in zip(heads, [self.dim] * 2 + [self.v_dim or self.dim] * 2, strict=True)
         ]
+
+    def mask_array(self) -> Any:
+        """`[batch, 1, queries or 1, keys]`. The first keys are hidden, as left padding is."""
+        tokens = sum(self.lengths)
+        shape = self.batch, 1, tokens if self.hides == "pairs" else 1, tokens
+        return (np.random.default_rng(0).random(shape) < 0.8) & (np.arange(tokens) >= 70)
 
     def segments(self) -> tuple[Any, Any]:
         """What the op is given, and the mask `[batch, query, key]` that it stands for."""
@@ -50,6 +61,10 @@ class Case(NamedTuple):
         if self.given_by == "ids":  # which need not lie together, and in the first row do not
             np.random.default_rng(0).shuffle(ids[0])
         mask = np.pad(ids[:, :, None] == ids[:, None], [(0, 0), *[(0, self.padding)] * 2])
+        if self.window:
+            mask = np.triu(np.tril(mask, self.window[1]), -self.window[0])
+        if self.hides:
+            mask &= self.mask_array()[:, 0]
         bounds = np.pad(lengths.cumsum(1, np.int32), [(0, 0), (1, 0)])
         return bounds if self.given_by == "bounds" else ids, np.tril(mask) if self.causal else mask
 
@@ -58,7 +73,9 @@ class Case(NamedTuple):
         if self.given_by == "bounds":
             return ops.flash_attn_unpadded(q, k, v, segments, segments, **options)
         ids = segments if self.given_by else None
-        return ops.flash_attention(q, k, v, segment_ids=ids, **options)
+        options |= {"window": self.window, "softcap": self.softcap}
+        mask = self.mask_array() if self.hides else None
+        return ops.flash_attention(q, k, v, segment_ids=ids, mask=mask, **options)
 
 
 _PACKED = (300, 1, 77, 190)
@@ -68,6 +85,9 @@ CASES = [
     Case("segment ids, causal", _PACKED, 6, 2, 128, True, "ids"),
     Case("padded, 40 segments", (23, 0, 9, 17) * 10, 4, 2, 64, True, "bounds", padding=87),
     Case("padded, head dim 80", _PACKED, 4, 2, 80, False, "bounds", padding=72, dtype="float32"),
+    Case("window, head dims 192 and 128", (384,), 2, 1, 192, True, v_dim=128, window=(99, 0)),
+    Case("soft cap, key padding", (384,), 2, 1, 128, True, softcap=2.0, hides="keys"),
+    Case("mask array", (256,), 2, 1, 64, True, hides="pairs"),
 ]
 
 
@@ -90,7 +110,10 @@ def compare(case: Case, kernel: str) -> Result:
         raise Skipped(str(reason)) from None
     is_exact = case.dtype == "float32" and jax.default_backend() == "cpu"
     got = lowered.compile(quick_options())(*operands, segments)
-    return Result(errors(got, dense(*operands, mask=mask)), EXACT if is_exact else ROUNDED)
+    return Result(
+        errors(got, dense(*operands, mask=mask, softcap=case.softcap)),
+        EXACT if is_exact else ROUNDED,
+    )
 
 
 def forward_and_backward(attend: Callable[..., Array]) -> Any:
@@ -111,15 +134,18 @@ def errors(got: Sequence[Any], want: Sequence[Any]) -> dict[str, float]:
     return {name: relative_error(tokens(a), tokens(b)) for name, a, b in triples}
 
 
-def dense(*operands: Any, mask: Any) -> list[Any]:
+def dense(*operands: Any, mask: Any, softcap: float | None = None) -> list[Any]:
     """The output and the three gradients. A query that sees no key gives 0."""
     q, k, v, dout = (x.astype(float).swapaxes(1, 2) for x in operands)
     (batch, heads, _, dim), kv_heads = q.shape, k.shape[1]
     k, v = (np.repeat(x, heads // kv_heads, axis=1) for x in (k, v))
-    weights = np.exp(q @ k.mT / dim**0.5) * mask[:, None]  # no score is near overflowing
+    scores, slope = q @ k.mT / dim**0.5, 1.0
+    if softcap:
+        scores, slope = softcap * np.tanh(scores / softcap), np.cosh(scores / softcap) ** -2
+    weights = np.exp(scores) * mask[:, None]  # no score is near overflowing
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     out = weights @ v
-    dscores = weights * (dout @ v.mT - np.sum(dout * out, -1, keepdims=True)) / dim**0.5
+    dscores = slope * weights * (dout @ v.mT - np.sum(dout * out, -1, keepdims=True)) / dim**0.5
     dk, dv = (
         x.reshape(batch, kv_heads, -1, *x.shape[2:]).sum(2)
         for x in (dscores.mT @ q, weights.mT @ dout)

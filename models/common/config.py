@@ -86,6 +86,8 @@ class TextConfig:
     qk_norm: bool = False
     mrope_interleaved: bool = False
     rope_scaling: LinearScaling | None = None
+    sliding_window: int | None = None  # tokens that a query sees, its own included
+    full_attention_layers: tuple[int, ...] = ()  # those that have no window
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads

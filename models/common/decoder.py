@@ -19,8 +19,8 @@ from autopar.models.common.layers import projection, rms_norm, rotary, rotate, s
 from autopar.models.common.rope import frequencies
 from autopar.models.common.weights import Params
 
-# (q, k, v, this layer's slice of `memory`) -> the attended values
-Attend = Callable[[Array, Array, Array, Any], Array]
+# (q, k, v, this layer's slice of `memory`, its window) -> the attended values
+Attend = Callable[[Array, Array, Array, Any, int | None], Array]
 
 
 def embed(config: Config, params: Params, ids: Array, dtype: DTypeLike) -> Array:
@@ -58,8 +58,15 @@ def layers(
     The first of `additions` is added to the first layer's output, and so on.
     """
 
-    def block(x: Array, sliced: tuple[Params, Params, Any, list[Array]]) -> tuple[Array, Any]:
-        layer, low_rank, own_memory, is_own = sliced
+    def attention(is_full: Array | None, q: Array, k: Array, v: Array, past: Any) -> Array:
+        def within(window: int | None) -> Callable[[], Array]:
+            return lambda: attend(q, k, v, past, window)
+
+        own = within(config.sliding_window)
+        return own() if is_full is None else jax.lax.cond(is_full, within(None), own)
+
+    def block(x: Array, sliced: tuple[Params, Params, Any, list[Array], Any]) -> tuple[Array, Any]:
+        layer, low_rank, own_memory, is_own, is_full = sliced
         with jax.named_scope("block"):
             normed = rms_norm(layer["norm1"], x, config.rms_norm_eps)
             with jax.named_scope("attn"):
@@ -69,7 +76,7 @@ def layers(
                     q = rms_norm(layer["attn"]["q_norm"], q, config.rms_norm_eps)
                     k = rms_norm(layer["attn"]["k_norm"], k, config.rms_norm_eps)
                 q, k = rotate(q, cos, sin), rotate(k, cos, sin)
-                x = x + project("o", "bshd,hdm->bsm", attend(q, k, v, own_memory))
+                x = x + project("o", "bshd,hdm->bsm", attention(is_full, q, k, v, own_memory))
             normed = rms_norm(layer["norm2"], x, config.rms_norm_eps)
             x = x + _mlp(layer["mlp"], low_rank.get("mlp", {}), normed)
             for wanted, addition in zip(is_own, additions, strict=True):
@@ -79,7 +86,10 @@ def layers(
     with jax.named_scope("text"):
         cos, sin = _rotary(config, positions)
         owners = list(np.eye(len(additions), config.num_hidden_layers, dtype=bool))
-        return scan_layers(block, x, (params["layers"], adapter or {}, memory, owners), remat)
+        full = config.full_attention_layers
+        are_full = np.isin(np.arange(config.num_hidden_layers), full) if full else None
+        stacked = params["layers"], adapter or {}, memory, owners, are_full
+        return scan_layers(block, x, stacked, remat)
 
 
 def head(config: TextConfig, params: Params, x: Array) -> Array:

@@ -67,8 +67,13 @@ def decode_step(config: Config, params: Params, cache: Cache, tokens: Array) -> 
             f"tokens has shape {jnp.shape(tokens)}, but the cache needs {cache['position'].shape}."
         )
 
-    def attend(q: Array, k: Array, v: Array, past: tuple[Array, Array]) -> Array:
-        return _attend_to_cache(q, k, v, *past, cache["mask"])
+    def attend(
+        q: Array, k: Array, v: Array, past: tuple[Array, Array], window: int | None
+    ) -> Array:
+        mask = cache["mask"]
+        if window:  # It counts real tokens, since padding may follow the prompt.
+            mask &= jax.lax.cumsum(mask.astype(jnp.int32), 1, reverse=True) < window
+        return _attend_to_cache(q, k, v, *past, mask)
 
     with jax.named_scope("text/cache"):
         ids = jnp.expand_dims(tokens, 1)

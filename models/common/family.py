@@ -44,6 +44,7 @@ class ModelFamily:
     traits: Mapping[str, Any] = field(default_factory=dict)  # fixed fields of `TextConfig`
     # Keys of config.json, false if missing, each with the fields of `TextConfig` that it sets.
     switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    max_window_layers: int | None = None  # that key's default; None if no layer can have a window
     nested: bool = False  # config.json must have the decoder's settings under text_config
     prefix: str = "model."  # of the decoder's tensors' names in the published checkpoints
     tower: Tower | None = None

@@ -104,11 +104,17 @@ def hidden_states(
         dtype = params["text"]["embed"].dtype
     tokens, patches = segment_lengths or (None, None)
 
-    def attend(q: Array, k: Array, v: Array, _: None) -> Array:
+    def attend(q: Array, k: Array, v: Array, _: None, window: int | None) -> Array:
         # Each packed example is a segment. So is padding, wherever it lies, so none sees it.
         ids, most = batch["attention_mask"], max_examples and max_examples + 1
         return ops.flash_attention(
-            q, k, v, segment_ids=ids, causal=True, segment_length=tokens, max_segments=most
+            q,
+            k,
+            v,
+            segment_ids=ids,
+            window=(window and window - 1, 0),
+            segment_length=tokens,
+            max_segments=most,
         )
 
     adapter = dict(adapter or {})

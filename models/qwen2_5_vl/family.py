@@ -144,4 +144,8 @@ _TOWER = Tower(
     fill=_fill,
     time_step=_time_step,
 )
-register(ModelFamily("qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", tower=_TOWER))
+register(
+    ModelFamily(
+        "qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", tower=_TOWER, max_window_layers=80
+    )
+)

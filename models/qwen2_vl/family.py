@@ -62,4 +62,6 @@ _TOWER = Tower(
     boxes="tokens",
     width_keys=("embed_dim", "hidden_size"),
 )
-register(ModelFamily("qwen2_vl", "Qwen2VLForConditionalGeneration", tower=_TOWER))
+register(
+    ModelFamily("qwen2_vl", "Qwen2VLForConditionalGeneration", tower=_TOWER, max_window_layers=80)
+)

@@ -3,14 +3,18 @@
 It is a script, since TRITON_INTERPRET=1 must be set before Triton is imported.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
 import jax_triton
 import numpy as np
 import triton.language as tl
+from triton.language.extra.cuda import libdevice
 from triton.runtime import interpreter
 
+from autopar import ops
+from autopar.ops.attention import kernels as lowering
 from autopar.ops.attention import tokamax
 from tests.ops import reference
 from tests.ops.test_kernels import CU_K, CU_Q, TK, TQ, check, operands
@@ -40,6 +44,11 @@ def kernels(plain):
     ]
 
 
+def adapter(kernel, call, target, scale, _):
+    options = {key: getattr(call, key) for key in ("causal", "plain", "window", "softcap")}
+    return partial(tokamax.backward if call.gradient else tokamax.forward, scale=scale, **options)
+
+
 if __name__ == "__main__":
     jax_triton.triton_call = interpreted
     # The interpreter would copy torch's tensors to the host and back.
@@ -54,3 +63,17 @@ if __name__ == "__main__":
     ids, qkv = np.arange(140, dtype=np.int32).reshape(2, 70) % 3, operands(16, np.float32, 70, 70)
     check(kernels(False), qkv, "flash_attention", [ids], ids[:, :, None] == ids[:, None], False, 1)
     check(kernels(True), qkv, "flash_attention", (), np.tri(70, dtype=bool), True, 1)
+
+    lowering.implementation = adapter
+    # The interpreter has no libdevice.
+    libdevice.tanh = lambda x: tl.tensor(
+        type(x.handle)(np.tanh(x.handle.data), x.handle.dtype), x.type
+    )
+    qkv[2], mask = operands(32, np.float32, 70, 70)[2], reference.random_mask(2, 1, 70, 70)
+    for options in (
+        {"window": (9, 2), "softcap": 1.5, "segment_ids": ids, "mask": mask},
+        {"causal": True, "mask": mask[:, :, :1]},
+        {"causal": True, "mask": mask & mask[..., :1]},
+    ):
+        attends = (partial(f, **options) for f in (ops.flash_attention, reference.dense_attention))
+        reference.assert_close(*(reference.with_gradients(f, *qkv) for f in attends))

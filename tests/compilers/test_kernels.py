@@ -58,7 +58,7 @@ def with_gradients(attend):
 
 
 def kernels_in(compiled):
-    text = compiled.as_text()
+    text = compiled.as_text().replace("fmhaScaleBiasSoftmax", "fmhaSoftmax")
     splash = re.findall(r"%splash_mha_(fwd|dq|dkv)\w*[.\d]* = .*tpu_custom_call", text)
     return set(splash) | {name for name in TRITON | CUDNN | TOKAMAX | STAND_IN if name in text}
 
@@ -92,6 +92,34 @@ def test_splashs_largest_blocks_fit_with_segments_and_causality(hardware, dim, d
 )
 def test_long_short_and_uneven_rows(hardware, tokens, dim, dtype, kernels):
     assert compiled_kernels(hardware, dense, tokens, dim, dtype, tokens) == kernels
+
+
+WINDOW, SQUARE = {"window": (255, 0)}, (2, 1, 1024, 1024)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "dims", "options", "kernels"),
+    [
+        ("h100", (128, 128), WINDOW, CUDNN),
+        ("h100", (256, 256), WINDOW, CUDNN),
+        ("h100", (192, 128), {"causal": True}, CUDNN),
+        ("h100", (64, 64), {"mask": SQUARE}, CUDNN),
+        ("h100", (64, 64), {"mask": (2, 1, 1, 1024)}, CUDNN),
+        ("h100", (128, 128), {"causal": True, "mask": (2, 1, 1, 1024)}, TRITON),
+        ("h100", (256, 256), WINDOW | {"softcap": 50}, TRITON),
+        ("h100", (128, 128), {"bias": SQUARE, "mask": (1, 4, 1024, 1)}, TRITON),
+        ("v5e", (192, 128), WINDOW | {"softcap": 50}, FUSED),
+    ],
+)
+def test_each_option_gets_a_fused_kernel(hardware, dims, options, kernels):
+    types = {"mask": "bool", "bias": F32}
+    given = {
+        key: arrays(hardware, (options[key], types[key]))[0] for key in types if key in options
+    }
+    q, v = (((2, 1024, 4, dims[0]), BF16), ((2, 1024, 2, dims[1]), BF16))
+    qkv = arrays(hardware, q, ((2, 1024, 2, dims[0]), BF16), v)
+    run = with_gradients(lambda q, k, v, x: ap.ops.flash_attention(q, k, v, **options | x))
+    assert kernels_in(jax.jit(run).lower(*qkv, given).compile()) == kernels
 
 
 @pytest.mark.parametrize("hardware", ["v5e", "v6e", "h100"])

@@ -203,7 +203,7 @@ def test_bad_tensors_are_named(model_folder, tensors, message):
     [
         (None, {"model_type": "qwen3_moe"}, "'qwen3_moe'.*llama, qwen2"),
         (None, {"quantization_config": {"bits": 4}}, "quantised"),
-        ("text_config", {"use_sliding_window": True}, "Sliding-window"),
+        ("text_config", {"layer_types": ["sliding_attention"]}, "must list all 2 layers"),
         ("text_config", {"rope_scaling": {"type": "dynamic"}}, "'dynamic'"),
         ("text_config", {"hidden_size": "64"}, "hidden_size must be a whole number"),
         ("text_config", {"num_key_value_heads": 3}, "must divide"),

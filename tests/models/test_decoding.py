@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from autopar import AutoparError
+from autopar import AutoparError, models
 from autopar.models import qwen2_vl as qwen
-from tests.models import fixtures
+from tests.models import families, fixtures
 
 CONFIG = qwen.preset("tiny")
 
@@ -31,6 +33,24 @@ def test_cached_decoding_equals_the_full_forward_pass(tiny):
         logits, cache = step(CONFIG, params, cache, tokens)
         np.testing.assert_allclose(logits, wanted[:, 17 + number], atol=1e-4)
     assert np.isnan(step(CONFIG, params, cache, more[:, 0])[0]).all()  # the cache is full
+
+
+@pytest.mark.slow
+def test_a_sliding_window_counts_real_tokens_in_prompts_and_in_the_cache():
+    plain, params = families.load("qwen2")
+    config = replace(plain, text=replace(plain.text, sliding_window=3, full_attention_layers=(0,)))
+    ids, real = np.arange(10, 26).reshape(2, 8), np.arange(7) < np.array([[7], [5]])
+    forward = fixtures.quick_jit(models.forward, static_argnums=0)
+    whole = models.make_batch(config, input_ids=ids)
+    wanted, without = (np.asarray(forward(each, params, whole))[:, :8] for each in (config, plain))
+    differs = ~np.isclose(wanted, without, atol=1e-4).all((0, 2))
+    assert differs.tolist() == [False] * 3 + [True] * 5
+
+    prompts = models.make_batch(config, input_ids=ids[:, :7], attention_mask=real.astype(int))
+    _, cache = fixtures.quick_jit(models.prefill, static_argnums=(0, 3))(config, params, prompts, 1)
+    step, following = fixtures.quick_jit(models.decode_step, static_argnums=0), ([0, 1], [7, 5])
+    logits, _ = step(config, params, cache, ids[following])
+    np.testing.assert_allclose(logits, wanted[following], atol=1e-4)
 
 
 def test_a_step_keeps_the_types_of_a_bfloat16_cache(tiny):

@@ -56,6 +56,8 @@ def scores_of(q, k, v, bias, tq, tk, q_offsets, k_offsets, *rest, scale, mask_ty
     seen = (queries[1][:, :, None] & keys[1][:, None])[:, None]
     if "CAUSAL" in mask_type.name:
         seen &= jnp.tri(*seen.shape[2:], dtype=bool)  # aligned at the start
+    if length := params["sliding_window_length"]:
+        seen &= ~jnp.tri(*seen.shape[2:], -length, dtype=bool)
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) * scale + (bias if bias.size else 0)
     scores = jnp.where(seen, scores, -jnp.inf)
     return scores, (q, k, v), queries, keys
@@ -65,7 +67,8 @@ def forward_stand_in(*operands, **params):
     scores, (_, _, v), queries, _ = scores_of(*operands, **params)
     out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
     lse = jnp.where(queries[1][:, None], jax.nn.logsumexp(scores, -1), jnp.nan)
-    return written(operands[0], out, *queries), lse
+    like = jax.ShapeDtypeStruct((*operands[0].shape[:3], v.shape[3]), operands[0].dtype)
+    return written(like, out, *queries), lse
 
 
 def backward_stand_in(*operands, **params):
@@ -73,11 +76,12 @@ def backward_stand_in(*operands, **params):
     lse, (out, dout) = operands[10], (read(x, *queries) for x in operands[11:13])
     weights = jnp.exp(scores - lse[..., None])
     dscores = jnp.einsum("bqhd,bkhd->bhqk", dout, v) - (out * dout).sum(-1).mT[..., None]
-    dbias = [(dscores * weights).sum(0, keepdims=True).astype(operands[3].dtype)]
+    shared = [dim for dim, size in enumerate(operands[3].shape) if size == 1]
+    dbias = [(dscores * weights).sum(shared, keepdims=True).astype(operands[3].dtype)]
     dscores *= weights * params["scale"]
     dk, dv = (
         jnp.einsum("bhqk,bqhd->bkhd", *pair)
-        .reshape(*k.shape[:2], -1, k.shape[2] // operands[1].shape[2], k.shape[3])
+        .reshape(*k.shape[:2], -1, k.shape[2] // operands[1].shape[2], pair[1].shape[3])
         .sum(3)
         for pair in ((dscores, q), (weights, dout))
     )
@@ -171,6 +175,30 @@ def test_more_segments_than_tokens(stand_in):
 def test_causal_rows_are_aligned_at_their_ends(stand_in, tq, tk):
     seen = np.tri(tq, tk, tk - tq, dtype=bool)
     check(quick_jit(gradients_of(by_ids)), operands(2, tq, tk), [], seen)
+
+
+@pytest.mark.parametrize(
+    ("tq", "tk", "v_dim", "options"),
+    [
+        (12, 12, 16, {"window": (3, 0)}),
+        pytest.param(11, 11, 8, {"window": (3, 0)}, marks=pytest.mark.slow),
+        pytest.param(
+            6, 12, 8, {"mask": reference.random_mask(2, 1, 1, 12)}, marks=pytest.mark.slow
+        ),
+        (12, 12, 8, {"mask": reference.left_padding([12, 5], 12, -1) == 0}),
+    ],
+    ids=["window and wider v", "odd window", "key padding", "mask"],
+)
+def test_cudnns_own_options(stand_in, monkeypatch, tq, tk, v_dim, options):
+    monkeypatch.setattr(compat, "CUDNN_SKIPS_MASK_GRADIENT", True)
+    qkv = *operands(2, tq, tk)[:2], operands(2, tq, tk, v_dim)[2]
+    arrays = *(x.astype(jnp.bfloat16) for x in qkv), None, normal(4)
+    forced = functools.partial(ops.flash_attention, kernel="cudnn")
+    got, want = (
+        quick_jit(reference.on_arrays(f, **options))(*arrays)
+        for f in (forced, reference.dense_attention)
+    )
+    assert_close(got, want, 4e-2)
 
 
 @pytest.mark.slow

@@ -213,7 +213,6 @@ def test_a_case_that_a_kernel_cannot_take_falls_back_and_says_why(f, platform, o
 
 
 def remove_triton(monkeypatch):
-    monkeypatch.delattr(attention, "triton", raising=False)
     monkeypatch.setitem(sys.modules, TRITON, None)
 
 

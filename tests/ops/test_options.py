@@ -1,15 +1,19 @@
 """Windows, soft caps, sinks, masks, biases and values of another width, against dense attention."""
 
+import importlib
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from autopar import ops
-from autopar.ops.attention import blockwise
+from autopar import ops, parallelize
+from autopar.ops.attention import blockwise, choice, kernels, splash
+from autopar.ops.attention.call import call_of
+from autopar.ops.attention.target import Target
 from tests.fuzz.random_rings import keys_stay_split_over
 from tests.ops.reference import (
     assert_close,
@@ -19,9 +23,10 @@ from tests.ops.reference import (
     on_arrays,
     quick_jit,
     random_mask,
+    with_gradients,
 )
 from tests.rules.running import sent
-from tests.support import make_mesh
+from tests.support import make_mesh, needs_triton
 
 LEAST = np.finfo(np.float32).min
 TOKENS = P(None, "d")
@@ -121,9 +126,79 @@ def test_under_vmap_remat_scan_and_shard_map():
     check(arrays, partial(jax.vmap, in_axes=(0, 0, 0, None, None)))
 
 
+def interpreted(kernel, call, target, scale, _):
+    module = importlib.import_module(f"autopar.ops.attention.{kernel}")
+    options = {"plain": call.plain} if kernel == "splash" else {}
+    options |= {
+        "scale": scale,
+        "causal": call.causal,
+        "window": call.window,
+        "softcap": call.softcap,
+    }
+    return partial(module.backward if call.gradient else module.forward, **options, interpret=True)
+
+
+PADDING = np.arange(260) >= np.array([0, 140])[:, None, None, None]
+FUSED = {
+    "causal window": (260, {"window": (70, 0), "softcap": 1.5}),
+    "padded": (260, {"causal": True, "mask": PADDING}),
+    "two sides": (140, {"window": (9, 150)}),
+    "late window": (300, {"window": (200, -130)}),
+    "mask": (260, {"mask": random_mask(4, 260, 260) & PADDING.mT, "bias": normal(4, 1, 260)}),
+    "swamped": (260, {"bias": left_padding([260, 90], 260, LEAST), "mask": random_mask(260, 1)}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [pytest.param("triton", name, marks=needs_triton) for name in FUSED]
+    + [("splash", name) for name in [*FUSED][:4]],
+)
+def test_fused_kernels_in_the_interpreter(monkeypatch, kernel, name):
+    monkeypatch.setattr(splash, "blocks", lambda *_: splash.Blocks(128, 128, fused=True))
+    monkeypatch.setattr(kernels, "implementation", lambda _, *rest: interpreted(kernel, *rest))
+    tq, options = FUSED[name]
+    qkv = operands(tq, 260, v_dim=24)
+    got, want = (
+        quick_jit(partial(with_gradients, partial(f, **options)))(*qkv)
+        for f in (ops.flash_attention, dense_attention)
+    )
+    assert_close(got, want)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("dims", "options", "kernel"),
+    [
+        ((128, 128), {"window": (255, 0)}, "cudnn"),
+        ((192, 128), {}, "cudnn"),
+        ((128, 128), {"mask": np.ones(512, bool)}, "pallas"),
+        ((256, 256), {"softcap": 50}, "pallas"),
+        ((64, 64), {"bias": np.ones(512)}, "pallas"),
+        ((64, 64), {"window": (9, 0), "segment_ids": np.ones(512, int)}, "pallas"),
+    ],
+)
+def test_the_kernel_that_an_h100_gets(dims, options, kernel):
+    q, v = (jax.ShapeDtypeStruct((2, 512, 4, dim), "bfloat16") for dim in dims)
+    op = jax.make_jaxpr(partial(ops.flash_attention, causal=True, **options))(q, q, v).eqns[-1]
+    call = call_of(op.primitive.name, [x.aval for x in op.invars], op.params)
+    assert choice.choose(call, Target("cuda"), tried=False) == (kernel, None)
+
+
 def params_of(f, *arrays):
     (*_, equation) = jax.make_jaxpr(f)(*arrays).eqns
     return equation.params, [x.aval.shape for x in equation.invars[3:]]
+
+
+def test_the_forecast_counts_only_the_blocks_in_a_window():
+    def seconds(**options):
+        attend, mesh = partial(ops.flash_attention, **options), AbstractMesh((1,), ("d",))
+        x = jax.ShapeDtypeStruct((1, 2**16, 8, 128), "bfloat16")
+        return parallelize(attend, mesh, hardware="h100").plan(x, x, x).step_seconds
+
+    assert seconds(window=(2**12, 0)) / seconds() == pytest.approx(1 / 16, rel=0.05)
 
 
 def test_vmap_leaves_a_shared_mask_small():

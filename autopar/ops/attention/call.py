@@ -44,7 +44,7 @@ class Call(NamedTuple):
             "mask array": self.mask,
             "bias": self.bias,
             "gradient of a bias": self.dbias,
-            "values of another width": self.v_dim != self.dim,
+            "narrower or wider v": self.v_dim != self.dim,
         }
         return {name for name, given in has.items() if given}
 
@@ -77,7 +77,7 @@ def call_of(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Ca
     asked = params["causal"], whole and not padded, segments, params.get("kernel")
     sizes = np.dtype(operands[0].dtype), math.prod(batch), tq, tk, heads, kv_heads, dim, v_dim
     logits = params.get("window", OPEN), params.get("softcap")
-    more = padded, shapes.get("mask"), shapes.get("bias"), params.get("dbias", False)
+    more: Any = padded, shapes.get("mask"), shapes.get("bias"), params.get("dbias", False)
     return Call(op, gradient, *asked, *sizes, *logits, *more)
 
 

@@ -1,6 +1,7 @@
 """Which kernel runs an attention op: the best that takes its shapes, lowers and compiles."""
 
 import importlib
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +14,26 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopar import compat
-from autopar.ops.attention import blockwise, cudnn, splash
+from autopar.ops.attention import cudnn
 from autopar.ops.attention.call import Call, call_of
 from autopar.ops.attention.mask import Mask
 from autopar.ops.attention.stand_in import StandIn
-from autopar.ops.attention.target import AMPERE, Target, one_device
+from autopar.ops.attention.target import AMPERE, HOPPER, Target, one_device
 
 # Best first. Ours comes before tokamax's, whose backward pass does not skip other segments.
 KERNELS = {
     "gpu": ("cudnn", "pallas", "tokamax", "blockwise"),
     "tpu": ("splash", "blockwise"),
     "cpu": ("blockwise",),
+}
+
+# Which of a Call's `features` each fused kernel takes. Only ours adds a bias as plain code does:
+# the others take a huge negative logit for a masked one, or keep a log-sum-exp that it swamps.
+_TAKES = {
+    "cudnn": {"window", "mask array", "narrower or wider v"},
+    "pallas": {"window", "mask array", "narrower or wider v", "soft cap", "bias"},
+    "tokamax": {"window", "mask array", "narrower or wider v", "soft cap"},
+    "splash": {"window", "narrower or wider v", "soft cap"},
 }
 
 
@@ -60,7 +70,7 @@ def choose(call: Call, target: Target, partitioned: bool = False, tried: bool = 
 
 def _refusal(kernel: str, call: Call, target: Target) -> str | None:
     """Why a kernel does not take these shapes on this device, or is not installed."""
-    if lacks := call.features | ({"key padding"} if call.padded and kernel == "cudnn" else set()):
+    if lacks := call.features - _TAKES[kernel]:
         return f"{kernel} takes no {min(lacks)}"
     if kernel == "splash":
         if call.dtype not in (jnp.bfloat16, jnp.float32):
@@ -74,8 +84,11 @@ def _refusal(kernel: str, call: Call, target: Target) -> str | None:
         return cudnn.refusal(call, target)
     if call.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"{kernel} takes bfloat16, float16 or float32, not {call.dtype}"
-    if call.dim > (widest := 128 if kernel == "pallas" else 256):
-        return f"{kernel} takes head dims up to {widest}, not {call.dim}"
+    is_roomy = kernel == "tokamax" or (target.generation == HOPPER and call.dtype.itemsize == 2)
+    if (dim := max(call.dim, call.v_dim)) > (widest := 256 if is_roomy else 128):
+        return f"{kernel} takes head dims up to {widest}, not {dim}"
+    if any(math.prod(shape) >= 2**31 for shape in (call.mask, call.bias) if shape):
+        return f"{kernel} takes a mask or bias of fewer than 2**31 elements"
     if kernel == "tokamax":
         return _why_no_tokamax()
     if max(call.batch, call.heads) >= 2**16:
@@ -103,7 +116,11 @@ def _small(call: Call) -> Call:
     kv_heads, tq = 1 if call.heads > call.kv_heads else 2, 128 + call.tq % 2
     tk = tq if call.tq == call.tk else 256 + call.tk % 2
     few = call._replace(segments=call.segments and min(call.segments, 2), kernel=None)
-    return few._replace(batch=1, tq=tq, tk=tk, heads=2, kv_heads=kv_heads)
+    mask, bias = (
+        shape and tuple(n if m > 1 else 1 for n, m in zip((1, 2, tq, tk), shape, strict=True))
+        for shape in (call.mask, call.bias)
+    )
+    return few._replace(batch=1, tq=tq, tk=tk, heads=2, kv_heads=kv_heads, mask=mask, bias=bias)
 
 
 @cache
@@ -114,12 +131,16 @@ def _failure(kernel: str, call: Call, target: Target, stand_in: bool = True) -> 
     q = array((1, call.tq, call.heads, call.dim), call.dtype)
     k = array((1, call.tk, call.kv_heads, call.dim), call.dtype)
     mask = Mask(*(array(x.shape[:2], "int32") for x in (q, q, k, k)))
-    saved = [q, array(q.shape[:-1], "float32"), q] * call.gradient
+    v, out = (array((*x.shape[:-1], call.v_dim), call.dtype) for x in (k, q))
+    saved = [out, array(q.shape[:-1] + (2,) * bool(call.bias), "float32"), out] * call.gradient
+    given = ("keep", call.mask, "bool"), ("bias", call.bias, "float32")
+    arrays = {name: array(shape, dtype) for name, shape, dtype in given if shape}
 
     def attempt() -> None:
         function = implementation(kernel, call, target, 1.0, stand_in=stand_in)
         with lowering(kernel, target) as isolate:
-            traced = jax.jit(isolate(function)).trace(q, k, k, mask, *saved)
+            run = isolate(lambda operands, arrays: function(*operands, **arrays))
+            traced = jax.jit(run).trace((q, k, v, mask, *saved), arrays)
             lowered = traced.lower(lowering_platforms=(target.platform,))
         if target.device:
             lowered.compile()
@@ -138,31 +159,18 @@ def implementation(
     partitioned: bool = False,
     stand_in: bool = True,
 ) -> Callable[..., Any]:
-    """The function of `(q, k, v, mask)`, or for a gradient of those and `(out, lse, dout)`."""
-    name, params = "backward" if call.gradient else "forward", {"scale": scale}
+    """The function of `(q, k, v, mask)`, or for a gradient of those and `(out, lse, dout)`. If the
+    call has a mask array or a bias, it also takes them as `keep` and `bias`."""
+    name = "backward" if call.gradient else "forward"
     if kernel == "cudnn":
-        calls = StandIn(call) if stand_in and _lacks_cudnn(target) else cudnn.Library(scale)
+        is_absent = stand_in and _lacks_cudnn(target)
+        calls = StandIn(call) if is_absent else cudnn.Library(scale, call)
         return partial(getattr(cudnn, name), call, calls)
-    if kernel == "blockwise":
-        return partial(
-            getattr(blockwise, name),
-            **params,
-            causal=call.causal,
-            lockstep=partitioned,
-            window=call.window,
-            softcap=call.softcap,
-            dbias=call.dbias,
-        )
-    if kernel == "splash":
-        return partial(getattr(splash, name), **params, causal=call.causal, plain=call.plain)
-    # These two are slow to import, and may be missing.
-    if kernel == "pallas":
-        from autopar.ops.attention import triton
-
-        return partial(getattr(triton, name), **params, causal=call.causal)
-    from autopar.ops.attention import tokamax
-
-    return partial(getattr(tokamax, name), **params, causal=call.causal, plain=call.plain)
+    params = {"scale": scale, "causal": call.causal, "window": call.window, "softcap": call.softcap}
+    own = {"blockwise": {"lockstep": partitioned, "dbias": call.dbias}, "pallas": {}}
+    # Imported only now, since the Triton kernels are slow to import and may be missing.
+    module = importlib.import_module(f"{__package__}.{'triton' if kernel == 'pallas' else kernel}")
+    return partial(getattr(module, name), **params, **own.get(kernel, {"plain": call.plain}))
 
 
 @contextmanager

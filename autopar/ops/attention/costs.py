@@ -1,9 +1,10 @@
 """What each attention kernel holds and does beyond the op's own operands and arithmetic."""
 
+import math
 from typing import NamedTuple
 
 from autopar.ops.attention import blockwise, cudnn, splash
-from autopar.ops.attention.call import Call, round_up
+from autopar.ops.attention.call import OPEN, Call, round_up
 from autopar.ops.attention.choice import choose
 from autopar.ops.attention.target import HOPPER, Target
 
@@ -26,7 +27,8 @@ def work(kernel: str, call: Call, target: Target, live_share: float) -> Work:
     if kernel not in ("pallas", "tokamax"):
         return Work()
     slowdown = 1 / _TRITON_SPEED if target.generation >= HOPPER else 1.0
-    skips = kernel == "pallas" or not call.gradient or (call.plain and call.tq == call.tk)
+    is_square = call.plain and call.tq == call.tk and call.window == OPEN
+    skips = kernel == "pallas" or not call.gradient or is_square
     return Work(slowdown if skips or not live_share else slowdown / live_share)
 
 
@@ -41,20 +43,24 @@ def scratch_bytes(call: Call, platform: str) -> int:
 def _pallas_scratch(call: Call) -> int:
     """Copies where tokens or the head dim need padding."""
 
-    def padded(tokens: int, heads: int, block: int) -> int:
-        size = round_up(tokens, block) * round_up(call.dim, 16)
-        return heads * size * call.dtype.itemsize * (size > tokens * call.dim)
+    def padded(tokens: int, heads: int, block: int, dim: int) -> int:
+        size = round_up(tokens, block) * round_up(dim, 16)
+        return heads * size * call.dtype.itemsize * (size > tokens * dim)
 
-    q = padded(call.tq, call.heads, 64 if call.gradient else 128)
-    kv, lse = 2 * padded(call.tk, call.kv_heads, 64), call.tq * call.heads * 4
+    dims, block = (call.dim, call.v_dim), 64 if call.gradient else 128
+    q, out = (padded(call.tq, call.heads, block, dim) for dim in dims)
+    kv = sum(padded(call.tk, call.kv_heads, 64, dim) for dim in dims)
+    lse = call.tq * call.heads * 4 * (1 + bool(call.bias))
+    arrays = math.prod(call.mask or [0]) + 4 * math.prod(call.bias or [0])
+    arrays *= bool(call.tq % block or call.tk % 64)
     if call.gradient:  # q, dout, K and V; and dq or else dk and dv, as two kernels run in turn
-        return call.batch * (2 * q + kv + max(q, kv) + 2 * lse)
-    return call.batch * (2 * q + kv + lse)
+        return call.batch * (q + out + kv + max(q, kv) + 2 * lse) + arrays
+    return call.batch * (q + out + kv + lse) + arrays
 
 
 def _tokamax_scratch(call: Call) -> int:
     """K and V in sorted order, dk and dv for each query head, and the softmax's statistics."""
-    kv = 2 * call.batch * call.tk * call.dim * call.dtype.itemsize
+    kv = call.batch * call.tk * (call.dim + call.v_dim) * call.dtype.itemsize
     copied = call.gradient and (call.heads > call.kv_heads or not call.plain)
     rows = (2 + call.gradient) * call.batch * call.tq * call.heads * 4
     return kv * (call.kv_heads * (not call.plain) + call.heads * copied) + rows

@@ -5,6 +5,7 @@ outside them. `cu_seqlens` are such runs already. Tokens with segment ids are fi
 which keeps the order within a segment and so causality.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from jax import Array, lax
 
 from autopar import compat
 from autopar.ops.attention import residuals
-from autopar.ops.attention.call import Call, round_up
-from autopar.ops.attention.mask import Mask, merged, pad_tokens
+from autopar.ops.attention.call import OPEN, Call, round_up
+from autopar.ops.attention.mask import Mask, finite, merged, pad_tokens
 from autopar.ops.attention.packing import Runs, causal_parts, numbered, runs_of, take
 from autopar.ops.attention.target import BLACKWELL, HOPPER, Target
 
@@ -30,10 +31,13 @@ def refusal(call: Call, target: Target) -> str | None:
     widest = 128 if is_narrow else 256
     if call.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cudnn takes bfloat16 or float16, not {call.dtype}"
-    if call.dim not in range(8, widest + 1, 8):
-        return f"cudnn takes head dims that are multiples of 8, up to {widest}, not {call.dim}"
+    for dim in (call.dim, call.v_dim):
+        if dim not in range(8, widest + 1, 8):
+            return f"cudnn takes head dims that are multiples of 8, up to {widest}, not {dim}"
     if min(call.tq, call.tk) < 2:
         return "cudnn takes no single query or key"
+    if reason := _refused_option(call, target):
+        return reason
     if _is_dense(call):
         return None
     if call.causal and call.op not in ("flash_attention", "flash_attn_unpadded"):
@@ -42,6 +46,29 @@ def refusal(call: Call, target: Target) -> str | None:
         return "cudnn takes segments, and odd or unequal lengths, only from Hopper on"
     if call.batch * max(call.tq, call.tk) * call.heads * _width(call) >= 2**31:
         return "cudnn's offsets of segments count at most 2**31 elements"
+    return None
+
+
+def _refused_option(call: Call, target: Target) -> str | None:
+    if call.causal and call.padded:  # It would need a bias of tokens by tokens, and skip nothing.
+        return "cudnn takes key padding only without causality"
+    if call.window != OPEN:
+        is_square = call.plain and call.causal and call.tq == call.tk
+        if not is_square or call.window[0] is None or call.window[0] < 0 or call.mask:
+            return "cudnn takes a window only if it is causal, square and the only mask"
+    if call.v_dim != call.dim:
+        fits = max(call.dim, call.v_dim) <= 128 or (call.dim, call.v_dim) == (192, 128)
+        if not (fits and _is_dense(call) and target.generation >= HOPPER):
+            return (
+                "cudnn takes unequal head dims from Hopper on, to 128 or as 192 and 128, and "
+                "without segments"
+            )
+    if call.mask and not compat.CUDNN_SKIPS_MASK_GRADIENT:
+        return "cudnn would compute a gradient for the mask, before JAX 0.12.1"
+    # JAX makes it a finite bias, and float16's least is within reach of the scores.
+    fits = call.dtype == jnp.bfloat16 and _is_dense(call)
+    if call.mask and not (fits and call.mask[1:] == (1, call.tq, call.tk)):
+        return "cudnn takes a mask array in bfloat16, of queries by keys, for all heads alike"
     return None
 
 
@@ -83,7 +110,7 @@ def workspace(call: Call) -> int:
 def scratch(call: Call) -> int:
     """The workspace, and for segments the arrays that cuDNN reads and writes in place of ours."""
     if _is_dense(call):
-        return workspace(call) + _lse_bytes(call)
+        return workspace(call) + _lse_bytes(call) + math.prod(call.mask or [0]) * 2
     token, padded = (
         call.batch * _width(call) * call.dtype.itemsize,
         _width(call) > call.dim or _is_odd(call),
@@ -115,36 +142,55 @@ class Library(NamedTuple):
     """JAX's calls of cuDNN's two kernels. `runs` are the queries' and the keys', or none."""
 
     scale: float
+    call: Call
 
-    def forward(self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool) -> Any:
+    def forward(
+        self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool, **keep: Array
+    ) -> Any:
         batch, tokens, heads, _ = qkv[0].shape
         rows = runs[0].starts.size if runs else batch
-        return residuals.forward(self._attend(runs, causal), tuple(qkv), (rows, heads, tokens))
+        return residuals.forward(
+            self._attend(runs, causal, **keep), tuple(qkv), (rows, heads, tokens)
+        )
 
     def backward(
-        self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool, *saved: Array
+        self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool, *saved: Array, **keep: Array
     ) -> Any:
-        return residuals.backward(self._attend(runs, causal), tuple(qkv), *saved)
+        return residuals.backward(self._attend(runs, causal, **keep), tuple(qkv), *saved)
 
-    def _attend(self, runs: Sequence[Runs], causal: bool) -> residuals.Attend:
-        if not runs:
-            attend: Any = jax.nn.dot_product_attention
-            return partial(attend, scale=self.scale, is_causal=causal, implementation="cudnn")
+    def _attend(
+        self, runs: Sequence[Runs], causal: bool, keep: Array | None = None
+    ) -> residuals.Attend:
+        left = self.call.window[0]
+        if not runs and self.call.dim == self.call.v_dim:
+            public: Any = partial(jax.nn.dot_product_attention, implementation="cudnn", mask=keep)
+            window = None if left is None else (left, 0)
+            return partial(public, scale=self.scale, is_causal=causal, local_window_size=window)
         function, kinds = compat.packed_cudnn_attention()
+        length = None if left is None else left + 1
+        function = partial(function, mask=keep, scale=self.scale, sliding_window_length=length)
+        if not runs:
+            return partial(function, mask_type=kinds.CAUSAL if causal else kinds.NO_MASK)
         layout = {}
         for name, side in zip(("q", "kv"), runs, strict=True):  # -1 marks what is not used
             starts, lengths = (jnp.where(side.lengths > 0, x, -1) for x in side)
             layout[f"{name}_seqlen"] = lengths
             layout[f"{name}_offsets"] = jnp.pad(starts, ((0, 0), (0, 1)), constant_values=-1)
         kind = kinds.PADDING_CAUSAL if causal else kinds.PADDING
-        return partial(function, scale=self.scale, mask_type=kind, **layout)
+        return partial(function, mask_type=kind, **layout)
 
 
-def forward(call: Call, kernels: Any, q: Array, k: Array, v: Array, mask: Mask) -> Any:
+def forward(
+    call: Call, kernels: Any, q: Array, k: Array, v: Array, mask: Mask, **keep: Array
+) -> Any:
     """`(out, lse)`. `kernels` is a Library, or something that stands in for one."""
     if _is_dense(call):
-        out, lse = kernels.forward((q, k, v), (), call.causal)
-        return out, lse.swapaxes(1, 2)
+        out, lse = kernels.forward((q, k, v), (), call.causal, **keep)
+        lse = lse.swapaxes(1, 2)
+        if keep:  # A query that sees no key has JAX's large negative bias on all of them.
+            alone = ~(lse > -(2.0**40))
+            return jnp.where(alone[..., None], 0, out), jnp.where(alone, -jnp.inf, lse)
+        return out, lse
     queries, keys = _orders(call, mask)
     qkv = _packed(call, queries.sort(q), keys.sort(k), keys.sort(v))
 
@@ -157,13 +203,14 @@ def forward(call: Call, kernels: Any, q: Array, k: Array, v: Array, mask: Mask) 
 
 
 def backward(
-    call: Call, kernels: Any, q: Array, k: Array, v: Array, mask: Mask, *saved: Array
+    call: Call, kernels: Any, q: Array, k: Array, v: Array, mask: Mask, *saved: Array, **keep: Array
 ) -> Any:
     """`(dq, dk, dv)`, given `out`, `lse` and `dout`."""
     queries, keys = _orders(call, mask)
     out, lse, dout = map(queries.sort, saved)
     if _is_dense(call):
-        return kernels.backward((q, k, v), (), call.causal, out, lse.swapaxes(1, 2), dout)
+        lse = (finite(lse) if keep else lse).swapaxes(1, 2)
+        return kernels.backward((q, k, v), (), call.causal, out, lse, dout, **keep)
     qkv = _packed(call, queries.sort(q), keys.sort(k), keys.sort(v))
 
     def cut(dq: Array, *dkv: Array) -> list[Array]:
@@ -198,7 +245,7 @@ def _orders(call: Call, mask: Mask) -> list[_Order]:
     sides = mask.q_segment, mask.k_segment
     if not _needs_sorting(call):
         return [_Order(segment) for segment in sides]
-    if call.op == "flash_attention":
+    if call.op == "flash_attention" and not call.padded:
         return [_Order(jnp.sort(sides[0]), jnp.argsort(sides[0]))] * 2
     return [_Order(jnp.sort(segment), jnp.argsort(segment)) for segment in sides]
 
@@ -228,7 +275,7 @@ def _in_parts(
     def some(first: Array | int) -> Any:
         wanted = first + jnp.arange(size, dtype=jnp.int32)
         runs = runs_of(number, queries.segment, keys.segment, wanted)
-        if not call.causal or _needs_sorting(call):
+        if not call.causal or _needs_sorting(call) or call.window != OPEN:
             return part(runs, call.causal)
         square, rest = causal_parts(*runs)
         more = rest[0].lengths.any()

@@ -20,21 +20,25 @@ from autopar.ops.attention.packing import Runs
 class StandIn(NamedTuple):
     call: Call
 
-    def forward(self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool) -> Any:
+    def forward(
+        self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool, **keep: Array
+    ) -> Any:
         batch, tokens, heads, _ = qkv[0].shape
         lse = jax.ShapeDtypeStruct((batch * cudnn.slots(self.call), heads, tokens), "float32")
-        return self._call("forward", [qkv[0], lse], qkv, runs)
+        out = jax.ShapeDtypeStruct((batch, tokens, heads, self.call.v_dim), self.call.dtype)
+        return self._call("forward", [out, lse], qkv, runs, **keep)
 
     def backward(
-        self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool, *saved: Array
+        self, qkv: Sequence[Array], runs: Sequence[Runs], causal: bool, *saved: Array, **keep: Array
     ) -> Any:
-        return self._call("backward", qkv, qkv, saved, runs)
+        return self._call("backward", qkv, qkv, saved, runs, **keep)
 
-    def _call(self, name: str, results: Sequence[Any], *operands: Any) -> Any:
+    def _call(self, name: str, results: Sequence[Any], *operands: Any, **keep: Array) -> Any:
+        bias = [x.astype(self.call.dtype) for x in keep.values()]
         workspace = jax.ShapeDtypeStruct((cudnn.workspace(self.call) // 1024, 1024), "uint8")
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*results, workspace)]
         call = jax.ffi.ffi_call(_registered(name), types, custom_call_api_version=2)
-        return call(*jax.tree.leaves(operands))[:-1]
+        return call(*jax.tree.leaves(operands), *bias)[:-1]
 
 
 @cache

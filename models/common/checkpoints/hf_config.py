@@ -26,6 +26,7 @@ _TEXT_KEYS = (
 )
 _TEXT_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _VISION_IDS = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 # Settings that would change the numbers, each with the one value that is implemented.
 _FIXED = {
     "attention_dropout": 0,
@@ -91,10 +92,6 @@ def config_to_hf(config: Config, dtype: str) -> Json:
 def _read_text(family: ModelFamily, stored: Json) -> TextConfig:
     text = {**family.defaults, **_with_rope(stored, {"default", "mrope", *SCALINGS})}
     _require(text, _FIXED | {"hidden_act": "silu"})
-    if text.get("use_sliding_window") or "sliding_attention" in (text.get("layer_types") or ()):
-        raise AutoparError("Sliding-window attention (use_sliding_window) is not supported.")
-    for kind in text.get("layer_types") or ():
-        _require({"layer_types": kind}, {"layer_types": "full_attention"})
     if text.get("num_key_value_heads", 0) is None:
         text["num_key_value_heads"] = text.get("num_attention_heads")
 
@@ -105,6 +102,7 @@ def _read_text(family: ModelFamily, stored: Json) -> TextConfig:
         fixed["head_size"] = _checked("head_dim", int, text["head_dim"])
     plain = {key: text.get(key) for key in (*_TEXT_KEYS, "mrope_section")}
     config = _build(TextConfig, _given(dict(family.defaults)) | _given(plain), **fixed)
+    config = _with_window(family, text, config)
     if (scaling := SCALINGS.get(text["rope_type"])) is None:
         return config
     text.setdefault("original_max_position_embeddings", config.max_position_embeddings)
@@ -112,6 +110,44 @@ def _read_text(family: ModelFamily, stored: Json) -> TextConfig:
         return replace(config, rope_scaling=_build(scaling, text))
     except AutoparError as error:
         raise AutoparError(f"In rope scaling of type {text['rope_type']!r}, {error}") from None
+
+
+def _with_window(family: ModelFamily, text: Json, config: TextConfig) -> TextConfig:
+    """`layer_types` says which layers have the window, or else `max_window_layers` does."""
+    window = text.get("sliding_window", 4096) if text.get("use_sliding_window") else None
+    kinds, count = text.get("layer_types"), config.num_hidden_layers
+    if family.max_window_layers is None and (window is not None or _SLIDING in (kinds or ())):
+        raise AutoparError(f"A {family.model_type} model has no sliding-window attention.")
+    if not kinds and window is not None:
+        first = text.get("max_window_layers", family.max_window_layers)
+        if type(first) is not int:
+            raise AutoparError(f"max_window_layers must be a whole number, not {first!r}.")
+        kinds = [_FULL if layer < first else _SLIDING for layer in range(count)]
+    for kind in kinds or ():
+        if kind not in (_FULL, _SLIDING):
+            raise AutoparError(f"layer_types has {kind!r}, but must hold {_FULL} or {_SLIDING}.")
+    if not kinds or _SLIDING not in kinds:
+        return config
+    if window is None or len(kinds) != count:
+        raise AutoparError(
+            f"layer_types has {_SLIDING}, so it must list all {count} layers, and "
+            "use_sliding_window and sliding_window must be set."
+        )
+    full = tuple(layer for layer, kind in enumerate(kinds) if kind == _FULL)
+    window = _checked("sliding_window", int, window)
+    return replace(config, sliding_window=window, full_attention_layers=full)
+
+
+def _write_window(config: TextConfig) -> Json:
+    if config.sliding_window is None:
+        return {"use_sliding_window": False}
+    layers, full = range(config.num_hidden_layers), config.full_attention_layers
+    return {
+        "use_sliding_window": True,
+        "sliding_window": config.sliding_window,
+        "max_window_layers": min({*layers} - {*full}, default=len(layers)),
+        "layer_types": [_FULL if layer in full else _SLIDING for layer in layers],
+    }
 
 
 def _write_text(family: ModelFamily, config: TextConfig) -> Json:
@@ -128,7 +164,7 @@ def _write_text(family: ModelFamily, config: TextConfig) -> Json:
         **{key: getattr(config, names[0]) for key, names in family.switches.items()},
         "head_dim": config.head_dim,
         "hidden_act": "silu",
-        "use_sliding_window": False,
+        **_write_window(config),
         "rope_scaling": rope or None,
     }
 
