@@ -71,9 +71,11 @@ if __name__ == "__main__":
     )
     qkv[2], mask = operands(32, np.float32, 70, 70)[2], reference.random_mask(2, 1, 70, 70)
     for options in (
-        {"window": (9, 2), "softcap": 1.5, "segment_ids": ids, "mask": mask},
+        {"window": (9, 2), "segment_ids": ids, "mask": mask},
         {"causal": True, "mask": mask[:, :, :1]},
         {"causal": True, "mask": mask & mask[..., :1]},
     ):
         attends = (partial(f, **options) for f in (ops.flash_attention, reference.dense_attention))
         reference.assert_close(*(reference.with_gradients(f, *qkv) for f in attends))
+    attends = ops.flash_attention, reference.dense_attention
+    reference.assert_close(*(f(*qkv, softcap=1.5, window=(3, -2)) for f in attends))

@@ -30,6 +30,8 @@ CUDNN = {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}
 TOKAMAX = {"triton_kernel_call"}
 STAND_IN = {"cudnn_stand_in_forward", "cudnn_stand_in_backward"}
 
+needs_tokamax = pytest.mark.skipif(sys.version_info < (3, 12), reason="tokamax needs Python 3.12")
+
 
 @functools.cache
 def mesh_of(hardware, devices=1):
@@ -108,6 +110,13 @@ WINDOW, SQUARE = {"window": (255, 0)}, (2, 1, 1024, 1024)
         ("h100", (128, 128), {"causal": True, "mask": (2, 1, 1, 1024)}, TRITON),
         ("h100", (256, 256), WINDOW | {"softcap": 50}, TRITON),
         ("h100", (128, 128), {"bias": SQUARE, "mask": (1, 4, 1024, 1)}, TRITON),
+        pytest.param(
+            "h100",
+            (32, 16),
+            WINDOW | {"mask": SQUARE, "kernel": "tokamax"},
+            TOKAMAX,
+            marks=needs_tokamax,
+        ),
         ("v5e", (192, 128), WINDOW | {"softcap": 50}, FUSED),
     ],
 )
@@ -142,9 +151,6 @@ def test_a_causal_ring_compiles_to_the_kernel_that_its_plan_names(hardware, name
     )
     assert set(step.plan(x, x, x).kernels.values()) == {name}
     assert kernels_in(step.lower(x, x, x).compile()) == kernels
-
-
-needs_tokamax = pytest.mark.skipif(sys.version_info < (3, 12), reason="tokamax needs Python 3.12")
 
 
 @needs_tokamax

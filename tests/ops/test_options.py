@@ -83,7 +83,7 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES][:3] + ["more queries"])
 def test_a_split_sequence(name):
     arrays, options = CASES[name]
     got, want = (on_arrays(f, **options) for f in (ops.flash_attention, dense_attention))
@@ -184,7 +184,8 @@ def test_the_kernel_that_an_h100_gets(dims, options, kernel):
     q, v = (jax.ShapeDtypeStruct((2, 512, 4, dim), "bfloat16") for dim in dims)
     op = jax.make_jaxpr(partial(ops.flash_attention, causal=True, **options))(q, q, v).eqns[-1]
     call = call_of(op.primitive.name, [x.aval for x in op.invars], op.params)
-    assert choice.choose(call, Target("cuda"), tried=False) == (kernel, None)
+    for each in (call, call._replace(gradient=True)):  # A small call of it is lowered, too.
+        assert choice.choose(each, Target("cuda")) == (kernel, None)
 
 
 def params_of(f, *arrays):

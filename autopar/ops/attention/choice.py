@@ -90,6 +90,8 @@ def _refusal(kernel: str, call: Call, target: Target) -> str | None:
     if any(math.prod(shape) >= 2**31 for shape in (call.mask, call.bias) if shape):
         return f"{kernel} takes a mask or bias of fewer than 2**31 elements"
     if kernel == "tokamax":
+        if call.softcap and call.gradient:
+            return "tokamax has no gradient for a soft cap"
         return _why_no_tokamax()
     if max(call.batch, call.heads) >= 2**16:
         return "pallas takes at most 65,535 batch rows and as many heads"
