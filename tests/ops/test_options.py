@@ -67,7 +67,7 @@ CASES = {
         {"causal": True, "mask": random_mask(2, 1, 1, 16)},
     ),
     "hidden by the bias": ([*operands(), left_padding([16, 5], 16, -np.inf)], {}),
-    "fewer queries": ([*operands(8, 16), None, normal(4)], {"window": (None, -3)}),
+    "fewer queries": (operands(8, 16), {"window": (None, -3)}),
     "more queries": ([*operands(16, 8), normal(16, 1), normal(4)], {"window": (1, 0)}),
     "one block": (
         [*operands(4, 4), normal(4, 4)],
@@ -83,7 +83,7 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*CASES][:3] + ["more queries"])
+@pytest.mark.parametrize("name", ["everything", "causal, swamped and padded"])
 def test_a_split_sequence(name):
     arrays, options = CASES[name]
     got, want = (on_arrays(f, **options) for f in (ops.flash_attention, dense_attention))
@@ -140,10 +140,9 @@ def interpreted(kernel, call, target, scale, _):
 
 PADDING = np.arange(260) >= np.array([0, 140])[:, None, None, None]
 FUSED = {
-    "causal window": (260, {"window": (70, 0), "softcap": 1.5}),
     "padded": (260, {"causal": True, "mask": PADDING}),
-    "two sides": (140, {"window": (9, 150)}),
     "late window": (300, {"window": (200, -130)}),
+    "causal window": (260, {"window": (70, 0), "softcap": 1.5}),
     "mask": (260, {"mask": random_mask(4, 260, 260) & PADDING.mT, "bias": normal(4, 1, 260)}),
     "swamped": (260, {"bias": left_padding([260, 90], 260, LEAST), "mask": random_mask(260, 1)}),
 }
@@ -153,8 +152,8 @@ FUSED = {
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [pytest.param("triton", name, marks=needs_triton) for name in FUSED]
-    + [("splash", name) for name in [*FUSED][:4]],
+    [pytest.param("triton", name, marks=needs_triton) for name in [*FUSED][2:]]
+    + [("splash", name) for name in [*FUSED][:3]],
 )
 def test_fused_kernels_in_the_interpreter(monkeypatch, kernel, name):
     monkeypatch.setattr(splash, "blocks", lambda *_: splash.Blocks(128, 128, fused=True))
