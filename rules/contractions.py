@@ -71,5 +71,6 @@ RULES = {
         _dot,
         padding=Padding(),
         **BANDED,
+        contracts=lambda op: op.params["dimension_numbers"],
     ),
 }

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from autopar.ir.program import Op, Value
+from autopar.rules.formulas import FORMULAS
 from autopar.rules.intervals import ELEMENTWISE
 from autopar.rules.rewrites.fusion import join_disjoint
 from autopar.spmd.examples import example
@@ -126,6 +127,8 @@ _RULES = {
     "convert_element_type": elementwise(1, _all, evaluate=_converted, moves_data=True),
 }
 RULES = {
-    name: Rule("", traits=rule.traits._replace(bounds=ELEMENTWISE.get(name)))
+    name: Rule(
+        "", traits=rule.traits._replace(bounds=ELEMENTWISE.get(name), formula=FORMULAS.get(name))
+    )
     for name, rule in _RULES.items()
 }

@@ -196,6 +196,7 @@ RULES = {
         padding=Padding(),
         moves_data=True,
         fuses=True,
+        permutes=lambda op: op.params["permutation"],
     ),
     "stack": builtin(
         example("4 8, 4 8 -> 4 2 8", axis=1), _stack, padding=Padding(), moves_data=True, fuses=True

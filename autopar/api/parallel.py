@@ -44,6 +44,7 @@ def parallelize(
     compiler_options: Mapping[str, Any] | None = None,
     recompute: bool = True,
     pipeline: Pipeline | Literal[False] | None = None,
+    flash: bool = True,
 ) -> Any:
     """Runs a function written for one device on a mesh. Also a decorator, given `mesh=`.
 
@@ -67,6 +68,8 @@ def parallelize(
             A jax.checkpoint of your own holds either way.
         pipeline: a Pipeline runs the repeated layers as stages over a mesh axis. None lets "auto"
             take one if it is quicker, and False never does.
+        flash: whether attention that is written out in matmuls and a softmax may run as a flash
+            kernel, where that is quicker or is needed to fit.
     """
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
@@ -83,8 +86,9 @@ def parallelize(
         )
     if strategy not in STRATEGIES:
         raise AutoparError(f"strategy must be 'auto' or 'propagate', not {strategy!r}.")
-    if not isinstance(recompute, bool):
-        raise AutoparError(f"recompute must be True or False, not {recompute!r}.")
+    for name in ("recompute", "flash"):
+        if not isinstance(options[name], bool):
+            raise AutoparError(f"{name} must be True or False, not {options[name]!r}.")
     _check_pipeline(pipeline, mesh)
     for name in ("kwarg_specs", "op_specs"):
         named = {} if options[name] is None else options[name]
@@ -101,7 +105,9 @@ def parallelize(
         hardware = hardware or saving.saved_hardware(saved)
     machine = resolve_hardware(hardware, mesh)
     limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
-    settings = Settings(strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline)
+    settings = Settings(
+        strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline, flash
+    )
     parameters = Parameters(fn)
     static = parameters.select("static", static_argnums, static_argnames)
     donate = parameters.select("donate", donate_argnums, donate_argnames)

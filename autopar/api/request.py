@@ -48,9 +48,8 @@ from autopar.plan import cache, saving
 from autopar.plan.fingerprint import fingerprint
 from autopar.plan.plan import Plan, Settings
 from autopar.plan.restoring import OutOfDate, check_same_call, restore, with_saved_boundary
-from autopar.planner.memory import Budget
 from autopar.planner.overlap import overlapped
-from autopar.planner.plan import Goal, find_plan
+from autopar.planner.plan import find_plan
 from autopar.progress import Progress, planning_progress
 from autopar.rules import RULES
 from autopar.schedule.passes import build_schedule
@@ -58,6 +57,7 @@ from autopar.schedule.verifier import verify as verify_schedule
 from autopar.sizes import format_bytes
 from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
+from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
 from autopar.transforms.pipeline import Pipeline
 from autopar.transforms.pipeline.schedule import pipeline_of
@@ -127,6 +127,7 @@ class Request:
                 **traced.written,
             },
             replaced_arguments(traced.results),
+            {at: x for at, x in enumerate(traced.captured, len(call.types)) if _is_readable(x)},
         )
         pin_result_memory(program, out_specs, {**boundary.updated, **boundary.donated})
         as_traced = fingerprint(program)
@@ -197,6 +198,11 @@ class Request:
             try:
                 found = restored(self.saved)
                 _check_pipeline(settings.pipeline, found[0].graph)
+                if not settings.flash and any(isinstance(x, FlashAttention) for x in found[1]):
+                    raise AutoparError(
+                        "The saved plan runs attention as a flash kernel. Drop flash=False, or "
+                        "plan again."
+                    )
                 return found
             except OutOfDate:
                 if self.rules is not RULES and self.saved._version == saving.VERSION:
@@ -210,7 +216,7 @@ class Request:
         elif earlier and earlier._traced == traced:
             with contextlib.suppress(AutoparError):  # its pins have changed
                 return restored(earlier._saved)
-        goal = Goal(settings.strategy, Budget(self._aim, settings.recompute), settings.pipeline)
+        goal = settings.goal(self._aim)
         if (entry := cache.Entry.of(graph, machine, goal)) and (kept := entry.read()):
             with contextlib.suppress(AutoparError):
                 found = restored(kept)
@@ -271,10 +277,13 @@ def _warn(message: str) -> None:
     warnings.warn(message, AutoparWarning, stacklevel=level)
 
 
+def _is_readable(x: Any) -> bool:
+    """Whether a closed-over array's contents are fixed, and at hand."""
+    is_fixed = not (is_concrete_ref(x) or isinstance(x, jax.core.Tracer))
+    is_near = not isinstance(x, jax.Array) or (is_fixed and x.is_fully_addressable)
+    return is_fixed and is_near and not jax.numpy.issubdtype(x.dtype, jax.dtypes.extended)
+
+
 def _is_host_index(x: Any) -> bool:
     """Closed-over integers are often an arange, which rules can put to use."""
-    if is_concrete_ref(x):
-        return False
-    if isinstance(x, jax.core.Tracer) or getattr(x.dtype, "kind", "") not in ("b", "i", "u"):
-        return False
-    return bool(x.size <= 2**20 and (not isinstance(x, jax.Array) or x.is_fully_addressable))
+    return _is_readable(x) and x.dtype.kind in "biu" and bool(x.size <= 2**20)

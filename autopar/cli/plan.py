@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--hardware", metavar="NAME", help="h100 (the default), v5p, ..., or a calibrated file")
     add("--memory-limit", nargs="+", metavar="SIZE", help="for each device: 70GiB, 80GB, or min")
     add("--strategy", choices=list(STRATEGIES), help="default: auto")
+    add("--no-flash", action="store_true", help="leave attention that is written out as it is")
     add("--no-recompute", action="store_true", help="compute nothing twice, and add no chunks")
     add("--compile", action="store_true", help="check it on the TPU or GPU compiler; takes minutes")
     add("--json", action="store_true", help="print the figures as JSON")
@@ -76,6 +77,7 @@ def run(args: argparse.Namespace) -> int:
             "hardware": args.hardware,
             "memory_limit": limit,
             "strategy": args.strategy,
+            "flash": False if args.no_flash else None,
             "recompute": False if args.no_recompute else None,
         },
     )

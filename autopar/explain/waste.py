@@ -12,7 +12,7 @@ from autopar.cost.forecast import Totals, communication
 from autopar.cost.machine import Machine
 from autopar.cost.prices import attention_seconds, kernel_use, local_flops
 from autopar.explain import diagnosis, timing
-from autopar.explain.attention import slow_attention
+from autopar.explain.attention import TURNED_OFF, SlowAttention
 from autopar.explain.diagnosis import ADVICE, Cause, describe
 from autopar.explain.paths import AxisTrace
 from autopar.explain.storage import undivided
@@ -60,11 +60,11 @@ class Waste:
         self._exposed = (self.step - totals.compute_seconds) / (totals.communication_seconds or 1)
         self.schedule = strategy.schedule
 
-    def findings(self, peak_bytes: int) -> list[Finding]:
+    def findings(self, peak_bytes: int, slow: Sequence[SlowAttention]) -> list[Finding]:
         """A fallback counts whatever it costs here, since it grows with the mesh."""
         blamed: set[tuple[Node, str]] = set()
-        found = [*self._forced(blamed), *self._repeated(blamed), *self._idle(), *self._attention()]
-        found += self._kernels()
+        found = [*self._forced(blamed), *self._repeated(blamed), *self._idle(), *self._kernels()]
+        found += map(_written_out, slow)
         found = [x for x in found if x.kind == "fallback" or x.seconds >= LEAST_SHARE * self.step]
         stored = undivided(self.schedule)
         if stored and stored.spare_bytes >= _WORTH_A_MESH * peak_bytes:
@@ -176,12 +176,6 @@ class Waste:
             gain = seconds * (1 - doubled.ticks / 2 / table.ticks)
             yield Finding("bubble", text, "Use twice the micro-batches, or fewer stages.", gain)
 
-    def _attention(self) -> Iterator[Finding]:
-        for row in slow_attention(self.schedule, self.machine, self.step):
-            text = f"the attention at {short(row.source)} is written out in matmuls and a softmax"
-            gain = row.seconds - row.flash_seconds
-            yield Finding("attention", text, "Call ap.ops.flash_attention.", gain, row.source)
-
     def _kernels(self) -> Iterator[Finding]:
         """Attention that misses the platform's fused kernels."""
         gains: dict[tuple[str, str], float] = defaultdict(float)
@@ -194,6 +188,16 @@ class Waste:
         for (source, kernel), gain in gains.items():
             text = f"the attention at {short(source)} runs {kernel}"
             yield Finding("attention", text, "Give it what a fused kernel takes.", gain, source)
+
+
+def _written_out(row: SlowAttention) -> Finding:
+    text, fix = (
+        f"the attention at {short(row.source)} stays as written: {row.reason}",
+        "Drop flash=False.",
+    )
+    if row.reason != TURNED_OFF:
+        fix = "If the model can do without that, it gets a flash kernel."
+    return Finding("attention", text, fix, row.seconds - row.flash_seconds, row.source)
 
 
 def _culprit(cause: Cause) -> _Culprit:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from jax.extend.core.primitives import scan_p
@@ -156,3 +156,55 @@ def _selectors(op: Op) -> int:
 def _recount(op: Op, change: int) -> None:
     if "consts" in op.params:
         op.params = op.params | {"consts": op.params["consts"] + change}
+
+
+def bring(
+    value: Value, source: Program, target: Program, parents: Mapping[Program, tuple[Program, Op]]
+) -> Value:
+    """Makes a value of one block available in another: as a const, or as a residual in a stack."""
+
+    def depth(block: Program) -> int:
+        return 1 + depth(parents[block][0]) if block in parents else 0
+
+    def passed(x: Value, part: str) -> Value:
+        reader, given = Scan(parents[target][1]), Scan(parents[target][1]).given
+        pairs: list[Pair] = getattr(given, part)
+        if x not in dict(pairs):
+            pairs.append((x, Value(x.shape[part == "xs" :], x.dtype)))
+            reader.rewire(given, reader.made.ys)
+        return dict(pairs)[x]
+
+    if source is target:
+        return value
+    if depth(target) > depth(source):
+        return passed(bring(value, source, parents[target][0], parents), "consts")
+    around, writer = parents[source][0], Scan(parents[source][1])
+    if const := next((x for x, inside in writer.given.consts if inside is value), None):
+        return bring(const, around, target, parents)
+    stack = next((x for x, row in (*writer.given.xs, *writer.made.ys) if row is value), None)
+    if stack is None:
+        stack = Value((writer.length, *value.shape), value.dtype, writer.op)
+        writer.rewire(writer.given, [*writer.made.ys, (stack, value)])
+    return passed(bring(stack, around, parents[target][0], parents), "xs")
+
+
+def prune(block: Program) -> None:
+    """Drops dead ops, and all that scans and barriers hand on for nothing."""
+    live, kept = set(block.outputs), []
+    for op in reversed(block.ops):
+        if not op.has_effects and live.isdisjoint(op.results):
+            continue
+        if scan := Scan.of(op):
+            scan.rewire(scan.given, [pair for pair in scan.made.ys if pair[0] in live])
+        elif op.name == "optimization_barrier":
+            pairs = [(x, y) for x, y in zip(op.operands, op.results, strict=True) if y in live]
+            op.operands, op.results = [x for x, _ in pairs], [y for _, y in pairs]
+        for region in op.regions:
+            prune(region)
+        if scan:
+            read = {*scan.body.outputs, *(x for inner in scan.body.ops for x in inner.operands)}
+            consts, xs = ([x for x in part if x[1] in read] for part in scan.given[::2])
+            scan.rewire(Inputs(consts, scan.given.carries, xs), scan.made.ys)
+        live.update(op.operands)
+        kept.append(op)
+    block.ops = kept[::-1]

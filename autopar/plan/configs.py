@@ -7,6 +7,7 @@ import typing
 from typing import Any
 
 from autopar.planner.plan import SPEEDUPS
+from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
 from autopar.transforms.pipeline import Stages
 from autopar.transforms.pipeline.rolling import Roll
@@ -15,7 +16,8 @@ from autopar.transforms.remat import Remat
 from autopar.transforms.tiling import Chunks, MicroBatches
 
 _KINDS = {
-    kind.name: kind for kind in (*SPEEDUPS, Roll, MicroBatches, Remat, Chunks, Stages, Regather)
+    kind.name: kind
+    for kind in (FlashAttention, *SPEEDUPS, Roll, MicroBatches, Remat, Chunks, Stages, Regather)
 }
 
 

@@ -19,7 +19,7 @@ from autopar.cost.priced import Priced
 from autopar.errors import AutoparError
 from autopar.explain import findings
 from autopar.explain.alternatives import Problem, alternatives
-from autopar.explain.attention import slow_attention
+from autopar.explain.attention import SlowAttention, slow_attention, swaps
 from autopar.explain.findings import Collective, Fallback, Loss
 from autopar.explain.pieces import pieces
 from autopar.explain.recomputation import Recomputed, recomputed
@@ -48,6 +48,10 @@ class Settings(NamedTuple):
     compiler_options: Mapping[str, Any]
     recompute: bool
     pipeline: Pipeline | Literal[False] | None
+    flash: bool
+
+    def goal(self, limit: float) -> Goal:
+        return Goal(self.strategy, Budget(limit, self.recompute), self.pipeline, self.flash)
 
     def record(
         self, plan: Priced, transforms: Sequence[Transform], traced: str
@@ -149,8 +153,8 @@ class Plan:
         """
         settings, times = self._settings, self._timing
         waste = Waste(self._strategy, times, self._machine, self._totals)
-        found = waste.findings(self.peak_bytes)
-        goal = Goal(settings.strategy, Budget(settings.memory_limit, settings.recompute))
+        found = waste.findings(self.peak_bytes, self._slow_attention)
+        goal = settings.goal(settings.memory_limit)._replace(pipeline=None)
         problem = Problem(self._asked, goal, self.hardware)
         found += alternatives(problem, times, self._time_by_kind, self.collectives, found)
         return tuple(sorted(found, key=lambda finding: -finding.seconds))
@@ -200,7 +204,7 @@ class Plan:
         """The forecast figures, ready for `json.dumps`. Sizes are bytes, and times seconds."""
         limit, cut = self._settings.memory_limit, pieces(self._schedule)
         table, anatomy = self._strategy.table, self._strategy.anatomy
-        slow = slow_attention(self._schedule, self._machine, self.step_seconds)
+        swapped = swaps(self._asked, self._schedule, self._machine)
         return {
             "version": 1,
             "mesh": dict(self._schedule.mesh.whole),
@@ -224,7 +228,8 @@ class Plan:
             "chunks": cut.chunks,
             "pipeline": table
             and {**table._asdict(), "schedule": table.schedule, "bubble": table.bubble},
-            "slow_attention": [row._asdict() for row in slow],
+            "slow_attention": [row._asdict() for row in self._slow_attention],
+            "swapped_attention": [row._asdict() for row in swapped],
             "wire_bytes": self.wire_bytes,
             "bytes_by_axis": self.bytes_by_axis,
             "kernels": self.kernels,
@@ -288,6 +293,11 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, for `ap.load_plan`."""
         self._saved.save(path)
+
+    @functools.cached_property
+    def _slow_attention(self) -> list[SlowAttention]:
+        step, may_swap = self.step_seconds, self._settings.flash
+        return slow_attention(self._asked, self._schedule, self._machine, step, may_swap)
 
     @functools.cached_property
     def _view(self) -> PlanView:

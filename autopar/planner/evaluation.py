@@ -19,6 +19,7 @@ from autopar.planner.layouts.search import Answer, Search, long_lived
 from autopar.progress import Progress
 from autopar.schedule.passes import build_schedule
 from autopar.spmd.graph import Graph
+from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
 from autopar.transforms.pipeline import Stages
 from autopar.transforms.regather import Regather
@@ -28,6 +29,7 @@ from autopar.transforms.tiling import Chunks, MicroBatches
 
 class Config(NamedTuple):
     # The transforms, in the order in which they are applied.
+    attention: FlashAttention | None = None
     speedups: tuple[Transform, ...] = ()
     microbatches: MicroBatches | None = None
     remat: Remat | None = None
@@ -46,7 +48,12 @@ class Config(NamedTuple):
     @property
     def transforms(self) -> tuple[Transform, ...]:
         later = self.microbatches, self.remat, self.chunks, self.stages, self.regather
-        return (*self.speedups, *filter(None, later))
+        return (*self.for_speed, *filter(None, later))
+
+    @property
+    def for_speed(self) -> tuple[Transform, ...]:
+        """Those that do not depend on the limit on memory."""
+        return (self.attention, *self.speedups) if self.attention else self.speedups
 
 
 class Solution(Priced):
@@ -99,7 +106,7 @@ class Evaluator:
                 propagated_roles(graph, config.roaming) if config.propagates else any_roles(graph)
             )
             # What saves memory makes a program longer, but its search no less exact.
-            exact = can_be_exact(graph if config.stages else self.transformed(config.speedups))
+            exact = can_be_exact(graph if config.stages else self.transformed(config.for_speed))
             search = Search(graph, roles, self._candidates(graph.mesh, config.minimises), exact)
             self._searches[plain] = search
         return self._searches.setdefault(config, search.under(config.overlaps, config.merged))

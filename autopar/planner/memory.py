@@ -144,7 +144,7 @@ class _Fitter:
         def is_settled(least: float) -> bool:
             return leader.solution.held <= limit and not leader.may_gain(leader.solution, least)
 
-        if not is_settled(0) and large_values(planner.transformed(config.speedups), self.room):
+        if not is_settled(0) and large_values(planner.transformed(config.for_speed), self.room):
             planner.progress("cutting large values into chunks")
             with contextlib.suppress(NoPipeline):  # it cannot run these chunks, and may do without
                 yield (chunked := self._recomputing(config, True, leader)).solution
@@ -183,7 +183,7 @@ class _Fitter:
         return max(tried.solution.held - self.limit, 0), tried.solution.seconds
 
     def _micro_batches(self, least: int) -> MicroBatches | None:
-        speedups = self.quickest.config.speedups
+        speedups = self.quickest.config.for_speed
         for batches in MicroBatches.propose(self.planner.transformed(speedups), least):
             with contextlib.suppress(AutoparError):  # a pin does not divide the pieces
                 self.planner.transformed((*speedups, batches))

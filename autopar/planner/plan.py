@@ -17,6 +17,7 @@ from autopar.planner.layouts.conflicts import conflicting_axes
 from autopar.planner.memory import Budget, fit_in_memory
 from autopar.progress import Progress
 from autopar.spmd.graph import Graph
+from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Speedup
 from autopar.transforms.experts import ExpertGroups
 from autopar.transforms.pad import Pad
@@ -39,22 +40,28 @@ class Goal(NamedTuple):
     strategy: str
     budget: Budget
     pipeline: Pipeline | Literal[False] | None = None
+    flash: bool = True
 
 
 def find_plan(graph: Graph, machine: Machine, goal: Goal, progress: Progress) -> Solution:
     """The best plan within the budget, or else the smallest."""
-    planner, budget, is_auto = (
-        Evaluator(graph, machine, progress),
-        goal.budget,
-        goal.strategy == "auto",
-    )
+    planner, is_auto, tried = Evaluator(graph, machine, progress), goal.strategy == "auto", []
     progress("finding the quickest plan" if is_auto else "carrying the pins through the program")
-    start = Config() if is_auto else _PROPAGATE
+    for attention in FlashAttention.propose(graph, machine) if goal.flash else [None]:
+        start = (Config() if is_auto else _PROPAGATE)._replace(attention=attention)
+        tried.append(_from(planner, start, goal))
+        if tried[-1].usage.peak <= goal.budget.limit:
+            break
+    return best(tried, goal.budget.limit)
+
+
+def _from(planner: Evaluator, start: Config, goal: Goal) -> Solution:
+    graph, budget = planner.root, goal.budget
     if goal.pipeline and graph.mesh[goal.pipeline.axis] > 1:
         return _with_pipeline(planner, start, goal.pipeline, budget)
 
     quickest = with_speedups(planner, start, SPEEDUPS)
-    if not is_auto:
+    if start.propagates:
         return _fitted(planner, quickest, budget)
 
     chosen = None
@@ -153,9 +160,8 @@ def _coarser_meshes(
 
 def _or_propagated(planner: Evaluator, chosen: Solution, budget: Budget) -> Solution:
     """On the program that was chosen: trying the others again would take as long."""
-    own = chosen.config
-    config = _PROPAGATE._replace(
-        speedups=own.speedups, microbatches=own.microbatches, remat=own.remat, chunks=own.chunks
+    config = chosen.config._replace(
+        regather=None, minimises="bytes", overlaps=False, propagates=True, merged=(), memory_price=0
     )
     carried = fit_in_memory(
         planner, _best_layouts(planner, config), budget._replace(recompute=False)
@@ -186,7 +192,7 @@ def _or_pipelined(
 ) -> Solution:
     """Each step costs more than the last, and each gives a time that the next can only exceed."""
     is_suited = all(isinstance(each, _BEFORE_PIPELINE) for each in quickest.config.speedups)
-    plain = quickest if is_suited else _best_layouts(planner, Config())
+    plain = quickest if is_suited else _best_layouts(planner, Config(quickest.config.attention))
     config = _with_scanned_layers(planner, plain.config)
     layers, hopes = Layers(plain, planner.graph(config)), dict[Staging, float]()
     # Whatever recomputation the rival needs, a pipeline needs too.
@@ -222,7 +228,7 @@ def _quickest_staging(
 ) -> tuple[Staging, Solution]:
     """A pipeline gathers weights once a step. There is little compute beside to hide that, and it
     sends so little that by bytes alone it would always beat tensor parallelism."""
-    config, tried = Config(plain.speedups, propagates=plain.propagates), []
+    config, tried = Config(plain.attention, plain.speedups, propagates=plain.propagates), []
     for staging in stagings:
         planner.progress(f"trying a pipeline over {staging.wanted.axis}")
         tried.append((staging, planner.evaluate(config._replace(stages=staging.propose()))))

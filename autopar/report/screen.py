@@ -40,7 +40,12 @@ def screen(view: PlanView) -> str:
 def kernels(view: PlanView) -> str:
     names = ((path.rpartition("/")[2], name) for path, name in view.figures["kernels"].items())
     by_kernel = grouped(dict.fromkeys(names), lambda pair: pair[1])
-    return "; ".join(f"{g[0][1]} for {', '.join(op for op, _ in g)}" for g in by_kernel)
+    own = (f"{g[0][1]} for {', '.join(op for op, _ in g)}" for g in by_kernel)
+    swapped = (
+        f"the attention at {short(row['source'])} runs as {row['kernel']}"
+        for row in view.figures["swapped_attention"]
+    )
+    return "; ".join((*own, *swapped))
 
 
 def blame(finding: Collective | Loss) -> str:

@@ -50,6 +50,7 @@ class Boundary:
     outputs: Mapping[int, Pin] = field(default_factory=dict)
     donated: Mapping[int, int] = field(default_factory=dict)  # output -> the input it replaces
     updated: Mapping[int, int] = field(default_factory=dict)  # the same, but donated or not
+    constants: Mapping[int, Any] = field(default_factory=dict)  # inputs that are closed-over arrays
 
 
 @dataclass(eq=False, slots=True)

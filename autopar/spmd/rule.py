@@ -84,6 +84,9 @@ class OpTraits(NamedTuple):
     window: Callable[[Op], Window] | None = None  # if it pads its operand for a sliding window
     # If its result is its operand's elements in their order: the dimensions that repeat them.
     repeats: Callable[[Op], Sequence[int] | None] | None = None
+    permutes: Callable[[Op], Sequence[int]] | None = None  # the operand's dimension for each
+    contracts: Callable[[Op], Any] | None = None  # a plain matmul's dimension numbers
+    formula: Callable[[Op], Callable[..., Any] | None] | None = None  # of a pointwise op
     addends: tuple[int, ...] = ()  # operands of which its result is one, plus what the others give
     sums: Callable[[Op], Sequence[int]] | None = None  # the dimensions, if it only adds them up
     sliding: Callable[[Op], Sliding] | None = None  # if it can take over a pad of any kind

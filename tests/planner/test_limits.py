@@ -132,12 +132,12 @@ def attending(attend, tokens, **options):
 @pytest.mark.parametrize("attend", [by_hand, jax.nn.dot_product_attention])
 @pytest.mark.parametrize("limit", [None, "2GiB"])
 def test_the_plan_says_what_flash_attention_would_save(attend, limit):
-    plan, flash = (attending(x, 8192, memory_limit=limit) for x in (attend, ap.ops.flash_attention))
+    plan, flash = (attending(attend, 8192, memory_limit=limit, flash=x) for x in (False, True))
     (row,) = plan.summary()["slow_attention"]
     assert row["source"].startswith(__file__) and bool(plan.summary()["chunks"]) == bool(limit)
     saved = plan.step_seconds - flash.step_seconds
     assert row["seconds"] - row["flash_seconds"] == pytest.approx(saved, rel=0.2)
-    assert re.search(r"attention at \S*test_limits.py:\d+ .*\n.*flash_attention", plan.explain())
+    assert re.search(r"attention at \S*test_limits.py:\d+ .*\n.*Drop flash=False", plan.explain())
     # Also in micro-batches of one row, which the limit brings.
     assert "a train step of 12.6M parameters, on a batch of 8 rows" in plan.explain()
     assert not flash.summary()["slow_attention"]

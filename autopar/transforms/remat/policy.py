@@ -15,11 +15,10 @@ from scipy.sparse import csgraph
 from autopar import thresholds
 from autopar.analysis.structure import structure
 from autopar.cost.machine import Machine
-from autopar.cost.prices import compute_seconds
+from autopar.cost.prices import whole_seconds
 from autopar.ir.numbering import numbered_ops, numbers_of
 from autopar.ir.program import Op, Program, Value
 from autopar.spmd.graph import Graph
-from autopar.spmd.placement import idle_choice, place
 from autopar.transforms.remat.segments import Layer, find_layers
 
 _UNCUTTABLE = 2**30  # SciPy's capacities have 32 bits
@@ -134,12 +133,9 @@ def policies_of(graph: Graph, machine: Machine) -> Policies:
 
 def _costly_seconds(graph: Graph, machine: Machine) -> dict[Op, float]:
     """The time on one device of each heavy op, and of each op that has some in its regions."""
-    seconds: dict[Op, float] = {}
-    for node in graph.nodes:
-        if node.signature.flops and (
-            whole := place(node.signature, idle_choice(node.signature), graph.mesh)
-        ):
-            seconds[node.op] = compute_seconds(node, whole, machine)
+    seconds = {
+        node.op: whole_seconds(node, machine) for node in graph.nodes if node.signature.flops
+    }
     around = (op for op in graph.program.walk() if op.regions)
     return seconds | {op: sum(seconds.get(x, 0.0) for x in op.walk()) for op in around}
 
