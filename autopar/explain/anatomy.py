@@ -45,7 +45,9 @@ class Anatomy:
     def batch(self) -> Dim | None:
         """The arguments' dimension that most of the work carries through to its results."""
         work: Counter[Dim] = Counter()
-        for node in self.matmuls:
+        # A table of rotary angles is no work on the arguments, and would tip a tie to the sequence.
+        of_arguments = set(reachable(self.graph.program.inputs, self._sequels))
+        for node in (n for n in self.matmuls if n.op.results[0] in of_arguments):
             factors, flops = node.signature.factors, round(node.signature.flops * node.iterations)
             summed = {
                 self.extent(value, dim)

@@ -100,6 +100,14 @@ def test_one_long_row_is_split_as_a_sequence():
     assert step.plan(*size.abstract_arguments()).strategy_name == "sequence-parallel over d (8)"
 
 
+def test_a_table_of_positions_does_not_make_the_sequence_the_batch():
+    def model(w, x):
+        return x @ w * jnp.cos(jnp.einsum("t,d->td", jnp.arange(16.0), jnp.arange(64.0)))
+
+    plan = plan_of(model, (64, 64), (8, 16, 64), in_specs=(P(), P(("data", "model"))))
+    assert plan.strategy_name == "data-parallel over data+model (8)"
+
+
 def test_experts_and_a_split_sequence():
     def experts(w, x):
         return jnp.einsum("ebf,efd->ebd", jnp.einsum("ebd,edf->ebf", x, w[0]), w[1])
