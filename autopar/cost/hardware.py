@@ -53,7 +53,7 @@ _RANGES = {
 }
 _COUNTS = ("island_size", "matmul_tile", "matmul_wave", "torus_dimensions", "torus_ring")
 _SHARED_MEMORY_STEP = 2**28  # bytes
-_TYPICAL: Any = None  # stands for the platform's value until the Hardware is made
+_TYPICAL: Any = ...  # stands for the platform's value until the Hardware is made
 
 
 @dataclass(frozen=True)
@@ -85,9 +85,7 @@ class Hardware:
     overlap: float = _TYPICAL  # the share of a collective's time that compute beside it can hide
     scatter_overlap: float = _TYPICAL  # the same, of a reduce-scatter
     matmul_tile: int = _TYPICAL  # each side of a matmul is padded to a multiple of this
-    matmul_wave: int = (
-        _TYPICAL  # results that all the cores work on at once; the last wave is part empty
-    )
+    matmul_wave: int = _TYPICAL  # results that the cores work on at once, needed or not
     matmul_latency: float = _TYPICAL  # to fill and drain the cores, which small matmuls feel
     float32_speed: float = _TYPICAL  # of matmuls at the default precision, against bfloat16
     highest_speed: float = _TYPICAL  # of float32 at the highest precision, and of wider types

@@ -35,10 +35,10 @@ def test_the_cache_is_keyed_as_jits(mesh, searches):
     with SCALE(5.0):
         assert_same(step(X), 5 * X)
     assert_same(step(X), X)
-    assert (len(traces), len(searches)) == (2, 2)
-    with jax.numpy_dtype_promotion("strict"), SCALE(5.0):  # the same program needs no search
+    assert (len(traces), len(searches)) == (2, 1)  # another constant needs no search
+    with jax.numpy_dtype_promotion("strict"), SCALE(5.0):
         assert_same(step(X), 5 * X)
-    assert (len(traces), len(searches)) == (3, 2)
+    assert (len(traces), len(searches)) == (3, 1)
 
 
 @pytest.mark.slow  # for the tests after it

@@ -116,14 +116,14 @@ def test_a_released_plan_outlives_any_change_of_the_rewrites(name, mesh, path):
         check_as_released(name, plan, mesh)
 
 
+@pytest.mark.skipif(jax.__version__ != "0.10.2", reason="a plan is for the JAX that traced it")
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_each_transform_of_version_2_is_read_and_saved_again(name, path, searches):
     old = ap.load_plan(RELEASED / f"version_2_{name}.json")
     with warnings.catch_warnings(record=True, action="always") as warned:
         plan = planned(name, plan=old)
-    if jax.__version__ == "0.10.2":  # which traced it
-        assert (warned, searches, plan.wire_bytes) == ([], [], old.wire_bytes)
-        assert len(plan._transforms) == len(old._content["rewrites"]) + old._content["holds"] > 0
+    assert (warned, searches, plan.wire_bytes) == ([], [], old.wire_bytes)
+    assert len(plan._transforms) == len(old._content["rewrites"]) + old._content["holds"] > 0
     plan.save(path)
     assert planned(name, plan=ap.load_plan(path))._transforms == plan._transforms
 

@@ -152,7 +152,7 @@ def test_the_ir_can_be_printed_after_any_pass(monkeypatch, capsys):
     step.plan(*args)
     stages = dict(re.findall(r"(?s)== after (\w+)\n(.*?)(?=== after|\Z)", capsys.readouterr().err))
     assert list(stages)[:2] == ["trace", "inlining"] and "= tanh(" in stages["trace"]
-    assert "= hold(" in stages["search"] and "all-gather[d]" in stages["reshards"]
+    assert "= residual(" in stages["search"] and "all-gather[d]" in stages["reshards"]
     assert stages["reshards"].count("= barrier(") == 0 < stages["barriers"].count("= barrier(")
     monkeypatch.setenv("AUTOPAR_PRINT_AFTER", "bucket")
     with pytest.raises(ap.AutoparError, match=r"names 'bucket'.* buckets"):
