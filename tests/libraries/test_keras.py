@@ -67,24 +67,27 @@ def language_model(family, sizes, options, dtype="float32"):
 def test_loss_and_gradients_are_those_of_one_device(name, mesh):
     shapes, loss = language_model(*TINY[name])
     weights = random_weights(shapes)
-    step, _ = tiny_step(loss, weights, mesh)
+    step, plan = tiny_step(loss, weights, mesh)
     ap.testing.assert_same_result(step, weights, TOKENS, REAL)
+    assert plan.kernels
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_bfloat16_is_as_accurate_as_on_one_device(name, mesh):
     shapes, loss = language_model(*TINY[name], "mixed_bfloat16")
     weights, exact = random_weights(shapes), language_model(*TINY[name])[1]
-    step, _ = tiny_step(loss, weights, mesh)
+    step, plan = tiny_step(loss, weights, mesh)
     assert_as_accurate(step, loss, exact, weights)
+    assert plan.kernels
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_layers_of_8b_fit_64_gpus(name):
+def test_layers_of_8b_fit_64_gpus_with_a_kernel(name):
     import keras
 
     shapes, loss = language_model(*LARGE[name], "mixed_bfloat16")
     plan = pod_plan(loss, shapes)
+    assert len(plan.kernels) == 4  # forward and backward, in both layers
 
     # Every line in the report is this test's or the model's, and opens from site-packages.
     installed, report = Path(keras.__file__).parents[1], plan.explain()

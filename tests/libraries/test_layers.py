@@ -98,8 +98,9 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 def test_padded_rows_have_the_loss_and_gradients_of_one_device(library, mesh):
     shapes, loss = decoder(library, padded=True)
     weights = random_weights(shapes)
-    step, _ = tiny_step(loss, weights, mesh)
+    step, plan = tiny_step(loss, weights, mesh)
     ap.testing.assert_same_result(step, weights, TOKENS, REAL)
+    assert plan.kernels
 
 
 @pytest.mark.slow
@@ -107,12 +108,14 @@ def test_padded_rows_have_the_loss_and_gradients_of_one_device(library, mesh):
 def test_causal_bfloat16_is_as_accurate_as_on_one_device(library, mesh):
     shapes, exact = decoder(library, padded=False)
     weights, loss = random_weights(shapes), functools.partial(exact, dtype="bfloat16")
-    step, _ = tiny_step(loss, weights, mesh)
+    step, plan = tiny_step(loss, weights, mesh)
     assert_as_accurate(step, loss, exact, weights)
+    assert plan.kernels
 
 
 @pytest.mark.slow
 @libraries
-def test_8b_fits_64_gpus(library):
+def test_8b_fits_64_gpus_with_a_kernel(library):
     shapes, loss = decoder(library, True, 32, width=4096, heads=32, hidden=12288, vocabulary=128256)
-    pod_plan(functools.partial(loss, dtype="bfloat16"), shapes)
+    plan = pod_plan(functools.partial(loss, dtype="bfloat16"), shapes)
+    assert plan.kernels
