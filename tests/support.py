@@ -26,8 +26,9 @@ def held_bytes(lowered):
     return held - m.alias_size_in_bytes
 
 
+HAS_TRITON = jax.__version_info__ < (0, 12, 2)
 needs_triton = pytest.mark.skipif(
-    jax.__version_info__ >= (0, 12, 2),
+    not HAS_TRITON,
     reason="JAX has no Triton back end for Pallas since 0.12.2",
 )
 

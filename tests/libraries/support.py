@@ -7,7 +7,8 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.support import floats, ints
+from autopar.explain.attention import NO_QUICKER
+from tests.support import HAS_TRITON, floats, ints
 
 VOCABULARY, HEADS = 64, 4
 # One row is whole and two end in padding. One starts with it, so that some queries see no key.
@@ -40,6 +41,14 @@ def tiny_step(loss, weights, mesh):
     specs = jax.tree.map(split, weights), P("data"), P("data")
     step = ap.parallelize(jax.value_and_grad(loss), mesh, in_specs=specs, hardware="h100")
     return step, step.plan(weights, TOKENS, REAL)
+
+
+def assert_kernels(plan, layers=1):
+    """Forward and backward, for padded rows. Without Triton, such attention is only found."""
+    if HAS_TRITON or plan.kernels:
+        assert len(plan.kernels) == 2 * layers
+    else:
+        assert any(NO_QUICKER in finding.text for finding in plan.findings)
 
 
 def assert_as_accurate(step, loss, exact_loss, weights):

@@ -14,6 +14,7 @@ from tests.libraries.support import (
     TOKENS,
     VOCABULARY,
     assert_as_accurate,
+    assert_kernels,
     next_token_loss,
     pod_plan,
     random_weights,
@@ -69,7 +70,7 @@ def test_loss_and_gradients_are_those_of_one_device(name, mesh):
     weights = random_weights(shapes)
     step, plan = tiny_step(loss, weights, mesh)
     ap.testing.assert_same_result(step, weights, TOKENS, REAL)
-    assert plan.kernels
+    assert_kernels(plan, layers=TINY[name][1][1])
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -78,7 +79,7 @@ def test_bfloat16_is_as_accurate_as_on_one_device(name, mesh):
     weights, exact = random_weights(shapes), language_model(*TINY[name])[1]
     step, plan = tiny_step(loss, weights, mesh)
     assert_as_accurate(step, loss, exact, weights)
-    assert plan.kernels
+    assert_kernels(plan, layers=TINY[name][1][1])
 
 
 @pytest.mark.parametrize("name", LARGE)
@@ -87,7 +88,7 @@ def test_layers_of_8b_fit_64_gpus_with_a_kernel(name):
 
     shapes, loss = language_model(*LARGE[name], "mixed_bfloat16")
     plan = pod_plan(loss, shapes)
-    assert len(plan.kernels) == 4  # forward and backward, in both layers
+    assert_kernels(plan, layers=2)
 
     # Every line in the report is this test's or the model's, and opens from site-packages.
     installed, report = Path(keras.__file__).parents[1], plan.explain()

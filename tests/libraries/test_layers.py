@@ -13,6 +13,7 @@ from tests.libraries.support import (
     TOKENS,
     VOCABULARY,
     assert_as_accurate,
+    assert_kernels,
     next_token_loss,
     pod_plan,
     random_weights,
@@ -100,7 +101,7 @@ def test_padded_rows_have_the_loss_and_gradients_of_one_device(library, mesh):
     weights = random_weights(shapes)
     step, plan = tiny_step(loss, weights, mesh)
     ap.testing.assert_same_result(step, weights, TOKENS, REAL)
-    assert plan.kernels
+    assert_kernels(plan)
 
 
 @pytest.mark.slow
@@ -118,4 +119,4 @@ def test_causal_bfloat16_is_as_accurate_as_on_one_device(library, mesh):
 def test_8b_fits_64_gpus_with_a_kernel(library):
     shapes, loss = decoder(library, True, 32, width=4096, heads=32, hidden=12288, vocabulary=128256)
     plan = pod_plan(functools.partial(loss, dtype="bfloat16"), shapes)
-    assert plan.kernels
+    assert_kernels(plan)
