@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -9,11 +10,12 @@ from autopar.cost.machine import Machine
 from autopar.cost.prices import attention_seconds, compute_seconds, kernel_use, local_flops
 from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import Graph
-from autopar.transforms.attention.sites import find_sites
+from autopar.transforms.attention.replacement import why_not_fused
+from autopar.transforms.attention.sites import Site, find_sites
 
 _WORTH_SAYING = 0.05  # of the step
 _BACKWARD = 5 / 4  # a flash kernel's backward pass makes the scores again, beside four matmuls
-TURNED_OFF, NO_QUICKER = "flash=False", "no kernel that takes it was forecast to be quicker"
+TURNED_OFF, NO_QUICKER = "flash=False", "no kernel is forecast to be quicker"
 
 
 class Swap(NamedTuple):
@@ -46,11 +48,20 @@ def slow_attention(
 ) -> list[SlowAttention]:
     """The greatest saving first. A CPU has no kernel that would be quicker."""
     sites = find_sites(asked) if machine.hardware.platform != "cpu" else []
-    otherwise = NO_QUICKER if may_swap else TURNED_OFF
+    swapped = {node.op.origin.traceback for node in schedule.graph.nodes if node.traits.kernel}
+
+    @functools.cache
+    def reason(site: Site) -> str:
+        if site.reason or not may_swap:
+            return site.reason or TURNED_OFF
+        why = why_not_fused(site, asked, machine)
+        return f"{NO_QUICKER}, as {why}" if why else NO_QUICKER
+
     # The ops that the backward pass derives from an op, or runs again, have its traceback.
     rows = {
-        node.op.origin.traceback: (site.scores.origin.source, site.reason or otherwise)
+        node.op.origin.traceback: (site.scores.origin.source, reason(site))
         for site in sorted(sites, key=lambda site: bool(site.reason))
+        if site.reason or site.scores.origin.traceback not in swapped
         for node in site.nodes
         if node.op.origin.traceback
     }

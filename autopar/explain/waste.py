@@ -12,7 +12,7 @@ from autopar.cost.forecast import Totals, communication
 from autopar.cost.machine import Machine
 from autopar.cost.prices import attention_seconds, kernel_use, local_flops
 from autopar.explain import diagnosis, timing
-from autopar.explain.attention import TURNED_OFF, SlowAttention
+from autopar.explain.attention import NO_QUICKER, TURNED_OFF, SlowAttention
 from autopar.explain.diagnosis import ADVICE, Cause, describe
 from autopar.explain.paths import AxisTrace
 from autopar.explain.storage import undivided
@@ -28,6 +28,7 @@ from autopar.traversal import reachable
 LEAST_SHARE = 0.03  # of the step, for a cost to be worth a reader's time
 _LEAST_BUBBLE = 0.2
 _WORTH_A_MESH = 0.2  # of the peak
+_FOR_A_FUSED_KERNEL = "Give it what a fused kernel takes."
 _KINDS = {"missing rule": "fallback", "whole dimension": "repeated work"}
 
 
@@ -187,16 +188,14 @@ class Waste:
                 gains[node.op.origin.source, str(use)] += seconds - fused
         for (source, kernel), gain in gains.items():
             text = f"the attention at {short(source)} runs {kernel}"
-            yield Finding("attention", text, "Give it what a fused kernel takes.", gain, source)
+            yield Finding("attention", text, _FOR_A_FUSED_KERNEL, gain, source)
 
 
 def _written_out(row: SlowAttention) -> Finding:
-    text, fix = (
-        f"the attention at {short(row.source)} stays as written: {row.reason}",
-        "Drop flash=False.",
-    )
-    if row.reason != TURNED_OFF:
-        fix = "If the model can do without that, it gets a flash kernel."
+    text = f"the attention at {short(row.source)} stays as written: {row.reason}"
+    fix = "If the model can do without that, it gets a flash kernel."
+    if row.reason.startswith((TURNED_OFF, NO_QUICKER)):
+        fix = "Drop flash=False." if row.reason == TURNED_OFF else _FOR_A_FUSED_KERNEL
     return Finding("attention", text, fix, row.seconds - row.flash_seconds, row.source)
 
 

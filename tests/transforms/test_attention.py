@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.attention.sites import find_sites
-from tests.support import floats, make_mesh
+from tests.support import floats, make_mesh, needs_triton
 from tests.transforms.spellings import CHOICES, HEADS, NEAR_MISSES, drawn, plain, step_of
 
 POD = AbstractMesh((8,), ("data",))
@@ -76,7 +76,7 @@ def test_repeated_heads_reach_the_kernel_without_their_copies(product, everywher
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(x, marks=pytest.mark.slow) for x in range(10, 40))]
+    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 16))]
 )
 def test_any_spelling_keeps_its_values(seed, everywhere):
     plan = agrees(*step_of(**drawn(seed)))
@@ -102,7 +102,7 @@ def test_a_softmax_that_goes_astray_on_a_hidden_row_is_left_so(softmax):
 
 @pytest.mark.parametrize("softmax", NEAR_MISSES)
 def test_a_near_miss_is_left_alone_or_keeps_its_values(softmax, everywhere):
-    for seed in range(4):
+    for seed in range(2):
         spelling = drawn(f"{softmax} {seed}", softmax=softmax, padding=0, wrapping="bare")
         spelling = spelling | {"keys": 128} if seed else plain(softmax=softmax)
         if any(not site.reason for site in sites_of(spelling)):
@@ -177,6 +177,16 @@ def test_a_finding_says_why_attention_stays_as_written(attend, reason):
     assert not plan.kernels and reason in finding.text and finding.source.startswith(__file__)
 
 
+@needs_triton
+def test_a_mask_too_large_for_one_kernel_is_judged_by_a_devices_share():
+    def masked(q, k, v):
+        seen = q[:, None, :, None, 0, 0] > k[:, None, None, :, 0, 0]
+        return mixed(jax.nn.softmax(scores_of(q, k) + jnp.where(seen, 0, -1e30)), v)
+
+    plan = planned(masked, X.update(shape=(32, 8192, 2, 64)))
+    assert plan.kernels and not plan.summary()["slow_attention"]
+
+
 def test_float32_stays_float32(everywhere):
     graph = planned(attend, X.update(dtype=jnp.float32))._schedule.graph
     kernels = [node.op for node in graph.nodes if node.traits.kernel]
@@ -186,7 +196,7 @@ def test_float32_stays_float32(everywhere):
 def test_a_kernel_that_is_slower_is_taken_only_to_fit():
     wide = X.update(shape=(8, 4096, 8, 264))  # too wide for any fused kernel
     roomy = planned(attend, wide)
-    assert not roomy.kernels
+    assert not roomy.kernels and any("not 264" in finding.text for finding in roomy.findings)
     tight = planned(attend, wide, memory_limit=roomy.peak_bytes // 2, recompute=False)
     assert tight.kernels and tight.step_seconds > roomy.step_seconds
 

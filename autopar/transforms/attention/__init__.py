@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +20,9 @@ from autopar.ir.program import Op, Program, Value
 from autopar.ir.scan import bring, prune
 from autopar.ir.transform import Replacements, edit
 from autopar.passes.cheap_ops import tidy
-from autopar.spmd.graph import Graph, Node
+from autopar.spmd.graph import Graph
 from autopar.spmd.rewriter import Rewriter
-from autopar.transforms.attention.replacement import replacement
+from autopar.transforms.attention.replacement import replacement, seconds_of
 from autopar.transforms.attention.sites import Site, copies_of, find_sites
 from autopar.transforms.base import Transform
 from autopar.traversal import post_order, reachable
@@ -38,12 +37,11 @@ class FlashAttention(Transform):
     def propose(cls, graph: Graph, machine: Machine) -> list[FlashAttention | None]:
         """Where a kernel is forecast to be quicker, and then, for memory, wherever it can run."""
 
-        def seconds(nodes: Iterable[Node]) -> float:
-            return sum(whole_seconds(node, machine) * node.iterations for node in nodes)
-
         def is_quicker(site: Site) -> bool:
-            new = seconds(graph.of_block(replacement(site, graph)).nodes)
-            return new * graph.node_of[site.scores].iterations < seconds(site.nodes)
+            written = sum(whole_seconds(node, machine) * node.iterations for node in site.nodes)
+            return (
+                seconds_of(site, graph, machine) * graph.node_of[site.scores].iterations < written
+            )
 
         has_rules = all(name in graph.rules for name in ("flash_attention", "flash_attention_grad"))
         if not (sites := [site for site in find_sites(graph) if has_rules and not site.reason]):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from autopar.cost.machine import Machine
+from autopar.cost.prices import compute_seconds, kernel_use
 from autopar.ir.program import Origin, Program
 from autopar.ops import flash_attention
 from autopar.passes.simplify import simplify
-from autopar.spmd.graph import Graph
+from autopar.spmd.graph import Graph, Node
+from autopar.spmd.placement import Placement, idle_choice, place
 from autopar.spmd.rewriter import Rewriter
 from autopar.transforms.attention import views
 from autopar.transforms.attention.logits import Case
@@ -38,6 +41,32 @@ def replacement(site: Site, graph: Graph) -> Program:
         kept[key] = Program(inputs, out.ops, results)
         simplify(kept[key], graph.rules, graph.mesh, {})
     return kept[key]
+
+
+def seconds_of(site: Site, graph: Graph, machine: Machine) -> float:
+    """Of the replacement, as if on one device."""
+    return sum(
+        compute_seconds(node, placement, machine) * ways * node.iterations
+        for node, placement, ways in _placed(site, graph)
+    )
+
+
+def why_not_fused(site: Site, graph: Graph, machine: Machine) -> str | None:
+    kernels = (x for x in _placed(site, graph) if x[0].traits.kernel)
+    reasons = (kernel_use(node, placement, machine).reason for node, placement, _ in kernels)
+    return next(filter(None, reasons), None)
+
+
+def _placed(site: Site, graph: Graph) -> Iterator[tuple[Node, Placement, int]]:
+    """A kernel's rows are split so many ways, since it may take a device's share but not all."""
+    mesh = graph.mesh
+    for node in graph.of_block(replacement(site, graph)).nodes:
+        idle = idle_choice(node.signature)
+        for count in range(len(mesh.axes) if node.traits.kernel else 0, -1, -1):
+            axes = mesh.axes[:count]
+            if placement := place(node.signature, (axes, *idle[1:]) if axes else idle, mesh):
+                yield node, placement, mesh.ways(axes)
+                break
 
 
 def _likeness(site: Site) -> Hashable:
