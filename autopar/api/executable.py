@@ -24,7 +24,6 @@ from autopar.errors import AutoparError
 from autopar.ir import memory, refs
 from autopar.ir.trace import Traced
 from autopar.layouts.layout import Layout
-from autopar.plan import saving
 from autopar.plan.plan import Plan
 
 
@@ -111,9 +110,9 @@ class Executable:
             )
         return self._nested(*args, **kwargs)
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
-        return saving.decisions_digest(self.plan._saved)
+        return self.plan._digest
 
     @functools.cached_property
     def shown_plan(self) -> Plan:

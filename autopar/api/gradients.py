@@ -35,7 +35,6 @@ from autopar.ir.trace import Traced, trace
 from autopar.lowering.dist2dense import dist2dense
 from autopar.lowering.ordering import needs_order
 from autopar.paths import matches
-from autopar.plan import saving
 from autopar.plan.plan import Plan
 
 Flags = tuple[bool, ...]
@@ -256,7 +255,7 @@ def _plan(
             "chooses the layouts of both passes.",
         ) from error
     if isinstance(mesh, Mesh) and mesh.is_multi_process:
-        check_hosts_agree(mesh, saving.decisions_digest(plan._saved))
+        check_hosts_agree(mesh, plan._digest)
     return Planned(request, plan, traced, awaits_inputs)
 
 

@@ -122,7 +122,7 @@ class Module:
 
     def iterations(self, loop: Statement, body: list[Statement]) -> int | None:
         """The TPU compiler states no count, so it is read from the counter. None if unknown."""
-        if known := re.search(r"known_iteration_count\W+n\W+(\d+)", loop.rest):
+        if known := re.search(r"known_trip_count\W+n\W+(\d+)", loop.rest):
             return int(known[1])
         test, step = (self.computations[loop.called(key)[0]] for key in ("condition", "body"))
         if test[-1].opcode != "compare" or "direction=LT" not in test[-1].rest:

@@ -16,7 +16,7 @@ from autopar.exchange.transfer import Transfer
 from autopar.ir.program import Op
 from autopar.layouts.mesh import MeshShape
 from autopar.spmd.graph import Node, local_bytes
-from autopar.spmd.placement import Placement, idle_choice, place, split_axes
+from autopar.spmd.placement import Placement, split_axes, whole_placement
 from autopar.spmd.rule import KernelUse
 from autopar.spmd.site import Site
 
@@ -66,8 +66,7 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
 
 def whole_seconds(node: Node, machine: Machine) -> float:
     """On one device."""
-    whole = place(node.signature, idle_choice(node.signature), machine.mesh)
-    return compute_seconds(node, whole, machine) if whole else 0.0
+    return compute_seconds(node, whole_placement(node.signature, machine.mesh), machine)
 
 
 def seconds_in_pieces(

@@ -28,6 +28,7 @@ from autopar.explain.timing import Timing
 from autopar.explain.waste import Finding, Waste
 from autopar.layouts.mesh import AnyMesh
 from autopar.plan import saving
+from autopar.plan.fingerprint import digest, plain_params
 from autopar.planner.memory import Budget
 from autopar.planner.plan import Goal
 from autopar.report import detail, outline, page, screen
@@ -293,6 +294,15 @@ class Plan:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, for `ap.load_plan`."""
         self._saved.save(path)
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Equal on two hosts if and only if they would run the same per-device program."""
+        decisions = [
+            self._saved._content[x] for x in ("mesh", "program", "made", "needed", "layouts")
+        ]
+        # A saved plan leaves the constants open.
+        return digest([decisions, [plain_params(op) for op in self._schedule.graph.program.walk()]])
 
     @functools.cached_property
     def _slow_attention(self) -> list[SlowAttention]:

@@ -116,13 +116,6 @@ def record(
     return SavedPlan(json.loads(json.dumps(content)))
 
 
-def decisions_digest(saved: SavedPlan) -> str:
-    """Equal on two hosts if and only if they would run the same per-device program."""
-    return digest(
-        {key: saved._content[key] for key in ("mesh", "program", "made", "needed", "layouts")}
-    )
-
-
 def saved_mesh(saved: SavedPlan) -> MeshShape:
     return MeshShape(dict(saved._content["mesh"]))
 

@@ -34,6 +34,12 @@ def idle_choice(signature: Signature) -> Choice:
     return ((),) * (len(signature.factors) + len(signature.linear))
 
 
+def whole_placement(signature: Signature, mesh: MeshShape) -> Placement:
+    found = place(signature, idle_choice(signature), mesh)
+    assert found, "no size forbids running whole"
+    return found
+
+
 def all_roles(signature: Signature) -> tuple[int, ...]:
     return tuple(range(IDLE, len(signature.factors) + len(signature.linear)))
 

@@ -47,7 +47,7 @@ def cudnn_runs(hlo, body="ENTRY "):
     text = hlo.partition(f"\n{body}")[2].partition("\n}")[0]
     runs = text.count('target="__cudnn$fmhaSoftmax')
     for loop in re.findall(r" while\(.*", text):
-        iterations = int(re.search(r'known_iteration_count":\{"n":"(\d+)', loop)[1])
+        iterations = int(re.search(r'known_trip_count":\{"n":"(\d+)', loop)[1])
         runs += iterations * cudnn_runs(hlo, re.search(r"body=(%[\w.]+)", loop)[1] + " ")
     return runs
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.plan import cache
-from autopar.plan.saving import SavedPlan, decisions_digest
+from autopar.plan.saving import SavedPlan
 from tests.api.tiny import PARAMS, X, sgd
 
 MESH = AbstractMesh((2, 4), ("data", "model"))
@@ -37,7 +37,7 @@ def test_a_host_with_the_entry_gets_the_plan_that_the_others_find(folder, search
     shutil.rmtree(folder)
     plans = first, again, plan()
     assert len(searches) == 2
-    assert len({decisions_digest(each._saved) for each in plans}) == 1
+    assert len({each._digest for each in plans}) == 1
     assert again.summary() == first.summary()
 
 

@@ -13,6 +13,7 @@ from autopar.ir.program import Value
 from autopar.ir.scan import Scan
 from autopar.layouts.mesh import Axes
 from autopar.spmd.graph import Graph, Node
+from autopar.spmd.placement import whole_placement
 from autopar.transforms.pipeline.schedule import PipelineSchedule
 from autopar.transforms.tiling.cuts import Cut
 from autopar.transforms.tiling.loops import Loop
@@ -31,7 +32,9 @@ class StageTimes:
         placed = list(zip(plan.graph.nodes, plan.schedule.placements, strict=True))
         own, by_kind = dict(placed), {node.kind: placement for node, placement in placed}
         self._placements = {
-            n: own.get(n) or by_kind[n.kind] for nodes in self._nodes.values() for n in nodes
+            n: own.get(n) or by_kind.get(n.kind) or whole_placement(n.signature, graph.mesh)
+            for nodes in self._nodes.values()
+            for n in nodes
         }
 
     @functools.cached_property
