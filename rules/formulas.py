@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
+
 from autopar.ir.program import Op
 
 Formula = Callable[..., Any]
@@ -23,6 +25,13 @@ def _same(x: Any) -> Any:
     return x
 
 
+def _keeps_all_bits(op: Op) -> Formula | None:
+    """As jax.checkpoint's does, on each value that it saves."""
+    own = jnp.finfo(op.results[0].dtype)  # type: ignore[no-untyped-call]
+    kept = op.params["exponent_bits"] >= own.nexp and op.params["mantissa_bits"] >= own.nmant
+    return _same if kept else None
+
+
 def _selected(which: Any, first: Any, second: Any) -> Any:
     return first + which * (second - first)
 
@@ -38,6 +47,7 @@ FORMULAS: dict[str, Callable[[Op], Formula | None]] = {
     "integer_pow": lambda op: lambda x: x ** op.params["y"],
     "square": _plain(lambda x: x * x),
     "one_minus_square": _plain(lambda x: 1 - x * x),
+    "reduce_precision": _keeps_all_bits,
     "max": _plain(max),
     "min": _plain(min),
     "and": _on_bools(operator.mul),

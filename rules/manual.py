@@ -13,6 +13,7 @@ from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
 from autopar.rules.elementwise import elementwise, elementwise_signature
+from autopar.rules.formulas import FORMULAS
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rule, builtin
@@ -104,7 +105,7 @@ RULES = {
         "8 4 -> 2 4", _enter, lambda site: site.placement.results[0], rewrite=_stay_inside
     ),
     "shard_map_exit": _edge("2 4 -> 8 4", _exit, lambda site: site.placement.operands[0]),
-    "pvary": elementwise(local=_identity),
+    "pvary": elementwise(local=_identity, formula=FORMULAS["copy"]),
     "axis_index": builtin(example("-> ()"), whole_signature),
     **dict.fromkeys(("psum", "pmax", "pmin"), _collective("all-reduce", elementwise_signature)),
     "psum_invariant": _collective("all-reduce", elementwise_signature, _psum),

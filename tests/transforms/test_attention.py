@@ -219,3 +219,35 @@ def test_a_saved_plan_keeps_its_swaps(tmp_path):
     assert planned(attend, plan=saved).kernels == plan.kernels != {}
     with pytest.raises(ap.AutoparError, match="flash=False"):
         planned(attend, plan=saved, flash=False)
+
+
+def in_a_branch(attend, x):
+    return lax.cond(x.sum() > 0, lambda: attend(x, x, x), lambda: attend(x, -x, x))
+
+
+def in_a_shard_map(attend, x):
+    own = jax.shard_map(attend, mesh=make_mesh(a=2), in_specs=P("a"), out_specs=P("a"))
+    return own(x, x, x)
+
+
+def with_saved_matmuls(attend, x):
+    return jax.checkpoint(attend, policy=jax.checkpoint_policies.dots_saveable)(x, x, x)
+
+
+def twice_on_one_mask(attend, x):
+    return attend(attend(x, x, x), x, x)
+
+
+@pytest.mark.parametrize(
+    "wrap", [in_a_branch, in_a_shard_map, with_saved_matmuls, twice_on_one_mask]
+)
+def test_what_is_around_it_changes_no_value(wrap, everywhere):
+    def causal(q, k, v):
+        return mixed(jax.nn.softmax(scores_of(q, k), where=jnp.tri(128, dtype=bool)), v)
+
+    def loss(arrays):
+        out = wrap(causal, arrays["x"])
+        return (out**2).sum(), out
+
+    plan = agrees(jax.grad(loss, has_aux=True), {"x": floats(2, 128, 2, 8)}, mesh=make_mesh(a=2))
+    assert bool(plan.kernels) != (wrap is in_a_branch)  # whose gradient is another cond
