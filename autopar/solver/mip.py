@@ -65,17 +65,21 @@ def solve(
     if chosen is not None and not relaxed and np.abs(chosen - chosen.round()).max() > 1e-6:
         kinds = highspy.HighsVarType
         model.integrality_ = [kinds.kInteger] * labels + [kinds.kContinuous] * (columns - labels)
-        chosen = _run(model, labels)
+        chosen = _run(model, labels, is_tight=weights is None)
     if chosen is None:
         return None
     return {i: chosen[starts[i] :][: len(c)] for i, c in problem.costs.items()}
 
 
-def _run(model: highspy.HighsLp, labels: int) -> Costs | None:
+def _run(model: highspy.HighsLp, labels: int, is_tight: bool = False) -> Costs | None:
     highs = highspy.Highs()
     options: dict[str, bool | float | str]
     options = {"output_flag": False, "parallel": "off", "mip_max_nodes": thresholds.BRANCH_NODES}
     options |= {"mip_rel_gap": 1e-9, "mip_heuristic_effort": 0.0, "mip_detect_symmetry": False}
+    if is_tight:  # With no budget the relaxation is nearly whole, so plain branching is quickest.
+        aids = ("rins", "rens", "root_reduced_cost", "feasibility_jump")
+        options |= {f"mip_heuristic_run_{name}": False for name in aids}
+        options |= {"presolve": "off", "mip_pscost_minreliable": 0}
     for name, value in options.items():
         highs.setOptionValue(name, value)
     highs.passModel(model)

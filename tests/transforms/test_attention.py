@@ -20,6 +20,10 @@ POD = AbstractMesh((8,), ("data",))
 X = jax.ShapeDtypeStruct((8, 2048, 8, 64), jnp.bfloat16)
 
 
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 @pytest.fixture
 def everywhere(monkeypatch):
     """Swaps all that can be swapped, though at these sizes no kernel is quicker."""
@@ -75,21 +79,19 @@ def test_repeated_heads_reach_the_kernel_without_their_copies(product, everywher
     assert kernel.operands[0].size == HEADS * kernel.operands[1].size
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 16))]
-)
+@pytest.mark.parametrize("seed", [0, 1, *slow(*range(2, 16))])
 def test_any_spelling_keeps_its_values(seed, everywhere):
     plan = agrees(*step_of(**drawn(seed)))
     assert bool(plan.kernels) == any(not site.reason for site in find_sites(plan._asked))
 
 
-@pytest.mark.parametrize("hiding", ["where", "infinity", "added", "as in BERT", "as floats"])
+@pytest.mark.parametrize("hiding", ["added", *slow("where", "infinity", "as in BERT", "as floats")])
 def test_a_query_that_sees_no_key_gets_what_the_code_gives_it(hiding, everywhere):
     spelling = plain(mask="causal padding", hiding=hiding, kv_heads=2)
     assert agrees(*step_of(**spelling), mesh=make_mesh(a=2, b=2)).kernels
 
 
-@pytest.mark.parametrize("padding", [-1e12, -1e35, -np.inf])
+@pytest.mark.parametrize("padding", [-1e35, *slow(-1e12, -np.inf)])
 def test_a_bias_may_sink_the_keys_that_are_seen_below_those_that_are_not(padding, everywhere):
     assert agrees(*step_of(**plain(mask="tril", bias=(HEADS, 1, 1), padding=padding))).kernels
 
@@ -100,6 +102,7 @@ def test_a_softmax_that_goes_astray_on_a_hidden_row_is_left_so(softmax):
     assert "sees no key" in site.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("softmax", NEAR_MISSES)
 def test_a_near_miss_is_left_alone_or_keeps_its_values(softmax, everywhere):
     for seed in range(2):
@@ -201,6 +204,7 @@ def test_a_kernel_that_is_slower_is_taken_only_to_fit():
     assert tight.kernels and tight.step_seconds > roomy.step_seconds
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives_keep_their_values(everywhere):
     x = floats(1, 128, 2, 8)
 
@@ -239,7 +243,7 @@ def twice_on_one_mask(attend, x):
 
 
 @pytest.mark.parametrize(
-    "wrap", [in_a_branch, in_a_shard_map, with_saved_matmuls, twice_on_one_mask]
+    "wrap", [with_saved_matmuls, *slow(in_a_branch, in_a_shard_map, twice_on_one_mask)]
 )
 def test_what_is_around_it_changes_no_value(wrap, everywhere):
     def causal(q, k, v):
