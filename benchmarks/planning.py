@@ -33,8 +33,9 @@ def quality(mesh: Mesh) -> None:
         sizes = {n: compiled_size(model.stock(mesh, recipe), args) for n, recipe in RECIPES.items()}
         fitting = {n: _price(size) for n, size in sizes.items() if size.held <= limit}
         best = min(fitting, key=fitting.__getitem__)
+        options: dict[str, Any] = {"flash": False}  # as in the recipes: only layouts are compared
         step = ap.parallelize(
-            train_step(), mesh, memory_limit=limit, hardware=H100, donate_argnums=0
+            train_step(), mesh, memory_limit=limit, hardware=H100, donate_argnums=0, **options
         )
         plan, ours = step.plan(*args), compiled_size(step, args)
         assert ours.held <= limit, f"{name}: the compiled plan holds {ours.held} bytes"

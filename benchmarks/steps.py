@@ -33,7 +33,8 @@ def recipes(mesh: Mesh) -> None:
     for name, recipe in RECIPES.items():
         specs, args = model.specs(mesh, recipe), model.arguments()
         options = {"in_specs": specs, "out_specs": (specs[0], P()), "donate_argnums": 0}
-        ours = _ours(ap.parallelize(train_step(), mesh, strategy="propagate", **options), args)
+        options |= {"strategy": "propagate", "flash": False}  # the same program as the peer's
+        ours = _ours(ap.parallelize(train_step(), mesh, **options), args)
         stock = Training(model.stock(mesh, recipe), args, lambda specs=specs: _named(mesh, specs))
         ratios.append((median_ratio(*race([ours, stock], ROUNDS)), ours.first / stock.first))
         ours.check_against(stock)
