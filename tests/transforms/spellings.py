@@ -211,7 +211,7 @@ CHOICES = {
     "width": (DIM, DIM, 4),
     "cap": (None, None, 2.0),
     "bias": (None, None, (HEADS, 1, 1), (1, HEADS, TOKENS, 1), (BATCH, 1, TOKENS, 1)),
-    "padding": (0, -1e12, -1e35, -np.inf),  # of the bias, on the first keys of a row
+    "padding": (0, -1e12, -1e35, -np.inf),  # of the bias, on the first keys
     "wrt": ("qkvb", "qkvb", "qkvb", "q", "kv", "v", ""),
 }
 
@@ -235,7 +235,7 @@ def step_of(
         def weigh(s):
             s = s / DIM**0.5
             s = cap * jnp.tanh(s / cap) if cap else s
-            s = s + b + data["padding"][..., :keys] if bias else s
+            s = s + b if bias else s
             s = HIDINGS[hiding](s, MASKS[mask](data, keys)) if MASKS[mask] else s
             return (SOFTMAXES | NEAR_MISSES)[softmax](s)
 
@@ -249,12 +249,13 @@ def step_of(
         "q": floats(BATCH, TOKENS, HEADS, DIM),
         "k": floats(BATCH, keys, kv_heads, DIM, seed=1),
         "v": floats(BATCH, keys, kv_heads, width, seed=2),
-        "b": floats(*(bias or (1,))[:-1], keys),
+        "b": np.where(
+            np.arange(keys) < 20, np.float32(padding), floats(*(bias or (1,))[:-1], keys)
+        ),
     }
     data = {
         "ids": np.sort(ints(0, 4, BATCH, TOKENS)),
         "start": np.array([0, 40]),
-        "padding": np.where(np.arange(192) < np.array([[[[20]]], [[[0]]]]), np.float32(padding), 0),
         "noise": floats(BATCH, 1, TOKENS, 192),
     }
     wanted = {name: arrays.pop(name) for name in wrt}

@@ -96,6 +96,11 @@ def test_a_bias_may_sink_the_keys_that_are_seen_below_those_that_are_not(padding
     assert agrees(*step_of(**plain(mask="tril", bias=(HEADS, 1, 1), padding=padding))).kernels
 
 
+def test_a_mask_that_is_passed_in_as_a_bias_may_tie_with_hidden_keys():
+    (site,) = sites_of(plain(mask="tril", bias=(HEADS, 1, 1), wrt="qkv"))
+    assert "sees no key" in site.reason
+
+
 @pytest.mark.parametrize("softmax", ["by logsumexp", "with no maximum"])
 def test_a_softmax_that_goes_astray_on_a_hidden_row_is_left_so(softmax):
     (site,) = sites_of(plain(softmax=softmax, mask="causal padding"))

@@ -73,6 +73,12 @@ class Penalty(NamedTuple):
     has_scores: bool
     has_biases: bool
 
+    @property
+    def may_tie(self) -> bool:
+        """With a mask that was made elsewhere: people fill in -1e9, or a type's lowest value."""
+        usual = (float(f"{self.constant:.0e}"), float(np.finfo(np.float32).min))
+        return not self.has_scores and bool(np.isclose(usual, self.constant, rtol=0.01).any())
+
 
 class Logits(NamedTuple):
     """In a kernel's terms. The mask is all of the window, the segments, `rows` and `seen`."""

@@ -88,13 +88,20 @@ class Reader:
 
     def may_be_a_mask(self, array: Atom) -> bool:
         """Whether it is computed from a number that could hide a key."""
+        known = map(self._constants.constant, self._floats_behind(array))
+        return any(x is not None and (np.abs(x) >= -HIDDEN).any() for x in known)
 
+    def is_passed_in(self, array: Atom) -> bool:
+        """Whether it is computed from floats of which nothing is known."""
+        inputs = (x for x in self._floats_behind(array) if not x.producer)
+        return any(self._constants.constant(x) is None for x in inputs)
+
+    def _floats_behind(self, array: Atom) -> Iterable[Value]:
         def sources(x: Value) -> Iterable[Value]:
             return map(self._copies.home, x.producer.operands) if x.producer else ()
 
         near = itertools.islice(reachable([self.arrays[array].value], sources), _DEEPEST)
-        known = (self._constants.constant(x) for x in near if jnp.issubdtype(x.dtype, jnp.floating))
-        return any(x is not None and (np.abs(x) >= -HIDDEN).any() for x in known)
+        return (x for x in near if jnp.issubdtype(x.dtype, jnp.floating))
 
     def _derived(self, view: View, depth: int) -> Polynomial | None:
         (value, dims), op = view, view.value.producer

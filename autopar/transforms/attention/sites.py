@@ -298,6 +298,10 @@ class _Proof:
             if of is None:
                 raise NotAttention(_OTHER_GRADIENT if op.origin.backward else _READ)
             site.results.append(Result(of, op, result))
+        found = {x.of for x in site.results}
+        may_tie = found & {"q", "k"} and any(x.may_tie for x in site.logits.penalties)
+        if may_tie and any(reader.is_passed_in(x) for x in site.logits.biases if x not in found):
+            raise NotAttention(BLIND)
         inputs.update(
             (atom, view) for atom, view in reader.arrays.items() if atom in _needed(site.logits)
         )
