@@ -24,6 +24,7 @@ WASTE_REACH = 16  # values, from a reshard to the size that may have caused it
 
 # Memory.
 MARGIN = 0.1  # of the temporaries: the forecast's usual error, which a plan leaves free if it can
+STACK_MARGIN = 0.02  # the same of what scans stack, whose sizes XLA does not change
 UNCHECKED = 1 / 4  # of the limit: no forecast has been seen to fall short by as much
 REFUSED = 3 / 4  # of its temporaries, to aim for when the compiler refuses a program
 COMPILATIONS = 4  # to see that the limit holds, each with a tighter search
@@ -32,6 +33,10 @@ COMPILATIONS = 4  # to see that the limit holds, each with a tighter search
 LARGE_VALUE, CHUNK = 1 / 10, 1 / 40
 LEAST_REMAT_SAVING = 0.01  # of all that can be saved: a layer that saves less is left as it is
 REMAT_WORK = 1 / 64  # of the bytes that an op makes: its price, so none is repeated for nothing
+SPLIT_GAIN = 0.01  # of a scan's forward pass, for which its last layers get a loop of their own
+LEAST_OFFLOAD = 2**20  # bytes on a device: a smaller copy is bound by its latency
+HOST_LINK_SHARE = 0.8  # of a forward pass, in which copies may run. Network cards share that link
+OFFLOAD_ROUNDS = 3  # to find out how much the link has time for
 HIGH_PRICE = 100  # times the usual price of memory, when even the leanest policy does not fit
 ONLY_MEMORY = 1e3  # a plan's memory in units of its cost, when memory is all that counts
 CLOSE_PRICES = 0.002  # of the cost: two plans that differ by less have nothing between them

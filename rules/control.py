@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from autopar.ir import memory
 from autopar.ir.program import Op
 from autopar.ir.scan import Scan
+from autopar.layouts.layout import Shape
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, Port, builtin
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
+
+_LARGE_STACK = 2**26  # bytes
 
 
 def _scan_ports(op: Op) -> list[Port]:
@@ -38,26 +42,51 @@ def _scan_local(site: Site, *operands: Array) -> list[Array]:
     scan, (body,) = Scan(site.op), site.regions
     consts, starts, stacks = scan.split_inputs(operands)
     first, stride = (scan.length - 1, -1) if scan.reverse else (0, 1)
+    # lax.scan takes only whole stacks, and fills those that it makes with zeros first.
+    longer = {at for at, stack in enumerate(stacks) if len(stack) > scan.length}
+    unfilled = {
+        at: _uninitialised(site.result_shape(len(starts) + at), y.dtype)
+        for at, y in enumerate(scan.results.ys)
+        if y.nbytes >= _LARGE_STACK and not (y.on_host or scan.op.origin.backward)
+    }
+
+    def take(stack: Array, row: Any) -> Array:
+        row = row + scan.start if len(stack) > scan.length else row
+        taken: Array = lax.dynamic_index_in_dim(stack, row, 0, False, allow_negative_indices=False)
+        return taken
 
     def prefetch(row: Any) -> list[Any]:
         """The row, and what its iteration needs at once. One past the end is never read."""
         if site.ahead is None:
             return []
-        take = functools.partial(
-            lax.dynamic_index_in_dim, index=row, keepdims=False, allow_negative_indices=False
-        )
-        return [row, *site.ahead.run(*(take(operands[i]) for i in site.ahead.reads))]
+        return [row, *site.ahead.run(*(take(operands[i], row) for i in site.ahead.reads))]
 
-    def step(state: tuple[list[Array], list[Array]], xs: Sequence[Array]) -> Any:
-        carry, early = state
+    def step(state: Any, rows: Sequence[Array | None]) -> Any:
+        carry, early, row, written = state
+        xs = (take(stacks[at], row) if x is None else x for at, x in enumerate(rows))
         results = body(*consts, *carry, *xs, *early)
         early = early and prefetch(results.pop() + stride)
         carry, ys = scan.split_outputs(results)
-        return (carry, early), ys
+        written = {
+            at: lax.dynamic_update_index_in_dim(y, ys[at], row, 0, allow_negative_indices=False)
+            for at, y in written.items()
+        }
+        state = carry, early, None if row is None else row + stride, written
+        return state, [None if at in written else y for at, y in enumerate(ys)]
 
-    start, unroll = (starts, prefetch(np.int32(first))), site.op.params["unroll"]
-    (carry, _), ys = lax.scan(step, start, stacks, scan.length, scan.reverse, unroll)
-    return [*carry, *ys]
+    row = np.int32(first)
+    start = starts, prefetch(row), row if longer or unfilled else None, unfilled
+    whole = [None if at in longer else stack for at, stack in enumerate(stacks)]
+    unroll = site.op.params["unroll"]
+    (carry, _, _, written), ys = lax.scan(step, start, whole, scan.length, scan.reverse, unroll)
+    return [*carry, *(written.get(at, y) for at, y in enumerate(ys))]
+
+
+def _uninitialised(shape: Shape, dtype: Any) -> Array:
+    """On a GPU. A TPU's compiler sees by itself that the zeros are never read."""
+    empty, zeros = (functools.partial(make, shape, dtype) for make in (lax.empty, jnp.zeros))
+    made: Array = lax.platform_dependent(cuda=empty, rocm=empty, default=zeros)
+    return made
 
 
 def _while_ports(op: Op) -> list[Port]:
@@ -162,6 +191,7 @@ RULES = {
         _SAME,
         _same_layout,
         local=lambda site, x: jax.device_put(x, memory.space(site.op.results[0].on_host)),
+        changes_memory=True,
     ),
     "layout_constraint": builtin(_SAME, _same_layout),
     "platform_index": builtin(example("-> ()"), whole_signature),

@@ -165,10 +165,11 @@ class Call:
         on_host = frozenset(i for i, (_, leaf) in enumerate(leaves) if _is_on_host(leaf))
         return cls(tree, static, types, roots, names, paths, positions, on_host)
 
-    def under(self, specs: Sequence[Any]) -> Call:
-        """With each leaf in the memory that its spec names, if it names one."""
-        asked = enumerate(map(memory.asks_for_host, specs))
-        on_host = (i for i, host in asked if (i in self.on_host if host is None else host))
+    def under(self, specs: Sequence[Any], offloaded: Iterable[int]) -> Call:
+        """With each leaf in the memory that its spec names, if it names one. Those that a plan
+        has `offloaded` are traced as they were for that plan, on the device."""
+        asked, there = enumerate(map(memory.asks_for_host, specs)), self.on_host - {*offloaded}
+        on_host = (i for i, host in asked if (i in there if host is None else host))
         return replace(self, on_host=frozenset(on_host))
 
     def result_paths(self, results: Any) -> list[str]:

@@ -41,6 +41,8 @@ class Executable:
         self.plan, traced = request.plan(call, arrived, earlier)
         self.layouts = self.plan._schedule.seen(self.plan._schedule.root.inputs)
         self.shardings = jax.tree.leaves((self.plan.in_shardings, self.plan.kwarg_shardings))
+        inputs = self.plan._schedule.root.inputs[: len(call.types)]
+        self._offloaded = {at for at, x in enumerate(inputs) if x.value.on_host} - call.on_host
         # A tracer from an enclosing transformation is gone by the next call.
         self.reusable = not any(isinstance(x, jax.core.Tracer) for x in traced.captured)
         # jit takes in_shardings only for a call without keyword arguments.
@@ -57,6 +59,16 @@ class Executable:
         self._own_options, self._donates = request.settings.compiler_options, any(request.donate)
         self.returns_fixed = holds_fixed(traced.results)
         self._result_types = {(t.shape, t.dtype) for t in jax.tree.leaves(traced.results)}
+
+    def serves(self, call: Call, arrived: Mapping[int, Layout]) -> bool:
+        """Of a call with the same types. State that the plan offloads comes from the devices at
+        first, and from the host after that."""
+        if call.on_host - self._offloaded != self.call.on_host:
+            return False
+        if is_staging() and not self._offloaded <= call.on_host:  # as a loop's carry, say
+            return False
+        as_planned = all(self.layouts[index] is layout for index, layout in arrived.items())
+        return as_planned and self.arrived.keys() <= arrived.keys()
 
     def _jit(self, request: Request, static: Selection, traced: Traced) -> Any:
         types = jax.tree.leaves(traced.results)
@@ -140,7 +152,8 @@ class Executable:
         return traced
 
     def moved(self, leaves: Sequence[Any], misplaced: Sequence[int]) -> list[Any]:
-        """The leaves, with those on the mesh. Donating one of them spares its original."""
+        """The leaves, with those on the mesh. Donating one of them spares its original,
+        unless the plan offloads it and so counts on the memory that the original takes."""
         placed = list(leaves)
         moved = jax.device_put(
             [leaves[i] for i in misplaced], [self.shardings[i] for i in misplaced]
@@ -149,6 +162,10 @@ class Executable:
             placed[index] = x = moved.pop()
             if self._donates and _may_share_a_shard(value_of(leaves[index]), self.shardings[index]):
                 placed[index] = jax.device_put(x, self.shardings[index], may_alias=False)
+        read = set(map(id, placed))
+        for x in (leaves[index] for index in self._offloaded):
+            if id(x) not in read and _is_alive(x) and not memory.asks_for_host(x.sharding):
+                x.delete()
         return placed
 
     def misplaced(self, leaves: Sequence[Any]) -> list[int]:
@@ -174,6 +191,10 @@ class Executable:
 
 def _is_deleted(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
+
+
+def _is_alive(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and not x.is_deleted()
 
 
 def _may_share_a_shard(x: Any, sharding: NamedSharding) -> bool:

@@ -33,6 +33,7 @@ from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import read_pin
 from autopar.ops.attention.target import assuming
 from autopar.plan.plan import Plan
+from autopar.plan.saving import offloaded_arguments
 from autopar.spmd.graph import pin_of
 
 _RECENT_CALLS = 16
@@ -185,7 +186,7 @@ class Parallelized:
         request = self._request
         call = Call.of(*dynamic, static, request.parameters)
         specs = request.specs_of(call)
-        call = call.under(specs)
+        call = call.under(specs, offloaded_arguments(request.saved) if request.saved else ())
         arrived = {
             index: layout
             for index, (leaf, spec) in enumerate(zip(jax.tree.leaves(dynamic), specs, strict=True))
@@ -200,14 +201,11 @@ class Parallelized:
     def _executable(self, asked: _Asked, compiles: bool) -> Executable:
         """`compiles` says that it is about to be compiled, so that a check costs nothing more."""
         request, (call, arrived) = self._request, asked
-        signature = (call.tree, call.static, call.types, call.on_host)
+        signature = (call.tree, call.static, call.types)
         known = self._executables.setdefault(current_context(), {}).setdefault(signature, [])
-        key = (signature, *arrived.items())
+        key = (signature, call.on_host, *arrived.items())
         for executable in known:
-            as_planned = all(
-                executable.layouts[index] is layout for index, layout in arrived.items()
-            )
-            if as_planned and executable.arrived.keys() <= arrived.keys():
+            if executable.serves(call, arrived):
                 break
         else:
             executable = Executable(request, self._static, call, arrived, self._plans.get(key))

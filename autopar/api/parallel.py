@@ -45,6 +45,7 @@ def parallelize(
     recompute: bool = True,
     pipeline: Pipeline | Literal[False] | None = None,
     flash: bool = True,
+    offload: bool = True,
 ) -> Any:
     """Runs a function written for one device on a mesh. Also a decorator, given `mesh=`.
 
@@ -64,12 +65,14 @@ def parallelize(
         rules: from op name to Rule.
         plan: from `load_plan`, to skip planning.
         compiler_options: for XLA, as jit's.
-        recompute: whether a step that does not fit may compute values again, or run in chunks.
-            A jax.checkpoint of your own holds either way.
+        recompute: whether values may be computed again, and a step that does not fit run in
+            chunks. A jax.checkpoint of your own holds either way.
         pipeline: a Pipeline runs the repeated layers as stages over a mesh axis. None lets "auto"
             take one if it is quicker, and False never does.
         flash: whether attention that is written out in matmuls and a softmax may run as a flash
             kernel, where that is quicker or is needed to fit.
+        offload: whether residuals, and donated state, may be kept in the host's memory. What your
+            own code puts there stays there either way.
     """
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
@@ -86,7 +89,7 @@ def parallelize(
         )
     if strategy not in STRATEGIES:
         raise AutoparError(f"strategy must be 'auto' or 'propagate', not {strategy!r}.")
-    for name in ("recompute", "flash"):
+    for name in ("recompute", "flash", "offload"):
         if not isinstance(options[name], bool):
             raise AutoparError(f"{name} must be True or False, not {options[name]!r}.")
     _check_pipeline(pipeline, mesh)
@@ -106,7 +109,7 @@ def parallelize(
     machine = resolve_hardware(hardware, mesh)
     limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
     settings = Settings(
-        strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline, flash
+        strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline, flash, offload
     )
     parameters = Parameters(fn)
     static = parameters.select("static", static_argnums, static_argnames)

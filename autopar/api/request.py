@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopar.api.arguments import Call, Parameters, Selection, match_donated
+from autopar.api.contexts import is_staging
 from autopar.api.dumps import print_after, print_passes_of
 from autopar.api.pins import (
     argument_specs,
@@ -35,6 +36,7 @@ from autopar.cost.priced import Priced
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.explain.fit import TIGHTEST, check_fits
 from autopar.garbage import collection_paused
+from autopar.ir import memory
 from autopar.ir.helpers import name_callers
 from autopar.ir.source import short
 from autopar.ir.trace import Traced, trace
@@ -59,6 +61,7 @@ from autopar.spmd.graph import Boundary, Graph
 from autopar.spmd.rule import RuleTable
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
+from autopar.transforms.offload import Offload, OffloadState
 from autopar.transforms.pipeline import Pipeline
 from autopar.transforms.pipeline.schedule import pipeline_of
 
@@ -119,15 +122,20 @@ class Request:
                 raise AutoparError(
                     f"{call.names[index]} is a Ref, which is updated in place. Do not donate it."
                 )
+        donated = match_donated(call.donated(self.donate), call.types, traced.results)
+        # A sharding names a memory, and under an outer jit the state's memory is that jit's.
+        movable = (
+            x
+            for y, x in donated.items()
+            if {memory.asks_for_host(specs[x]), memory.asks_for_host(out_specs[y])} == {None}
+        )
         boundary = Boundary(
             pins,
             read_pins(out_specs, [result for _, result in results], names, shape),
-            {
-                **match_donated(call.donated(self.donate), call.types, traced.results),
-                **traced.written,
-            },
+            {**donated, **traced.written},
             replaced_arguments(traced.results),
             {at: x for at, x in enumerate(traced.captured, len(call.types)) if _is_readable(x)},
+            frozenset(() if is_staging() else movable),
         )
         pin_result_memory(program, out_specs, {**boundary.updated, **boundary.donated})
         as_traced = fingerprint(program)
@@ -151,8 +159,7 @@ class Request:
             prepared = self.prepare(call, arrived)
             chosen, transforms = self._decide(prepared, machine, earlier, progress)
             print_passes_of(chosen.schedule, chosen.machine)
-            if settings.strategy == "auto":  # these passes send more, or in more collectives
-                chosen = overlapped(chosen, self._aim, print_after)
+            chosen = overlapped(chosen, self._aim, settings.strategy == "auto", print_after)
             schedule, usage = chosen.schedule, chosen.usage
             verify_program(schedule.graph.program, "planning")
             verify_schedule(schedule)
@@ -198,11 +205,7 @@ class Request:
             try:
                 found = restored(self.saved)
                 _check_pipeline(settings.pipeline, found[0].graph)
-                if not settings.flash and any(isinstance(x, FlashAttention) for x in found[1]):
-                    raise AutoparError(
-                        "The saved plan runs attention as a flash kernel. Drop flash=False, or "
-                        "plan again."
-                    )
+                _check_allowed(settings, found[1])
                 return found
             except OutOfDate:
                 if self.rules is not RULES and self.saved._version == saving.VERSION:
@@ -238,6 +241,18 @@ class Request:
             return plain.update(sharding=NamedSharding(mesh, spec, memory_kind=kind))
 
         return trace(flat, [typed(*pair) for pair in enumerate(call.types)], self.mesh)
+
+
+def _check_allowed(settings: Settings, saved: Sequence[Transform]) -> None:
+    for each in saved:
+        offloads = isinstance(each, Offload) or (isinstance(each, OffloadState) and each.arguments)
+        if isinstance(each, FlashAttention) and not settings.flash:
+            does, option = "runs attention as a flash kernel", "flash"
+        elif offloads and not settings.offload:
+            does, option = "offloads to the host", "offload"
+        else:
+            continue
+        raise AutoparError(f"The saved plan {does}. Drop {option}=False, or plan again.")
 
 
 def _check_pipeline(wanted: Pipeline | Literal[False] | None, saved: Graph) -> None:

@@ -27,6 +27,7 @@ _UNITS = {
     "link_latency": (1e-6, "us a hop"),
     "network_bandwidth": (1e9, "GB/s"),
     "network_latency": (1e-6, "us a hop"),
+    "host_bandwidth": (1e9, "GB/s"),
 }
 
 

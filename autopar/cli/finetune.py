@@ -84,6 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep only layers' inputs, or all; default: the planner's choice",
     )
+    add("--no-offload", dest="offload", action="store_false", help="use no memory of the hosts")
 
     add = parser.add_argument_group("watching").add_argument
     add("--eval-data", **files, help="records to report a loss on")

@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strategy", choices=list(STRATEGIES), help="default: auto")
     add("--no-flash", action="store_true", help="leave attention that is written out as it is")
     add("--no-recompute", action="store_true", help="compute nothing twice, and add no chunks")
+    add("--no-offload", action="store_true", help="keep nothing in the hosts' memory")
     add("--compile", action="store_true", help="check it on the TPU or GPU compiler; takes minutes")
     add("--json", action="store_true", help="print the figures as JSON")
     add("--html", metavar="FILE", help="write the report as one self-contained page")
@@ -79,6 +80,7 @@ def run(args: argparse.Namespace) -> int:
             "strategy": args.strategy,
             "flash": False if args.no_flash else None,
             "recompute": False if args.no_recompute else None,
+            "offload": False if args.no_offload else None,
         },
     )
     ranking: list[Suggestion] = []

@@ -10,12 +10,14 @@ GPU_TILE = 128 * 256  # the results that one core of a GPU works on in a large m
 
 _SHARES = ("matmul_share", "attention_share", "memory_share", "link_share", "network_share")
 _SPEEDS = ("float32_speed", "highest_speed", "fp8_speed", "int8_speed")
-# Every rate is attained in every dtype and shape, and no collective overlaps compute.
+# Every rate is attained in every dtype and shape, no collective overlaps compute, and nothing is
+# offloaded.
 IN_FULL: dict[str, float] = {
     **dict.fromkeys((*_SHARES, *_SPEEDS), 1.0),
     **dict.fromkeys(("overlap", "scatter_overlap", "matmul_latency"), 0.0),
     **dict.fromkeys(("matmul_wave", "torus_dimensions"), 0),
     **dict.fromkeys(("matmul_tile", "torus_ring"), 1),
+    **dict.fromkeys(("host_bandwidth", "host_memory_bytes"), 0.0),
 }
 
 _GPU: dict[str, float] = IN_FULL | {
@@ -28,17 +30,20 @@ _GPU: dict[str, float] = IN_FULL | {
     "matmul_latency": 5e-6,  # an order of magnitude
     "float32_speed": 1 / 2,  # TF32. Speeds are ratios of the data sheet's rates.
     "int8_speed": 2,
+    "host_memory_bytes": 64 * 2**30,  # all that XLA pins for one GPU, unless it is told otherwise
 }
 _AMPERE: dict[str, float] = _GPU | {
     "matmul_share": 0.8,  # an estimate, which the published runs bear out
     "attention_share": 0.5,  # chosen
     "highest_speed": 19.5 / 312,
+    "host_bandwidth": 12e9,  # an estimate: two GPUs share 16 lanes of PCIe 4, which have 32 GB/s
 }
 _HOPPER: dict[str, float] = _GPU | {
     "matmul_share": 0.62,  # chosen: a whole step at full power runs below the sheet's clock
     "attention_share": 0.35,  # chosen
     "highest_speed": 67 / 990,
     "fp8_speed": 2,
+    "host_bandwidth": 40e9,  # an estimate: PCIe 5 has 64 GB/s, and all GPUs copy at once
 }
 _BLACKWELL: dict[str, float] = _HOPPER | {"highest_speed": 75 / 2250}
 
@@ -53,13 +58,15 @@ _TPU: dict[str, float] = IN_FULL | {
     "matmul_tile": 128,  # the side of the matrix unit
     "matmul_latency": 1e-6,  # an order of magnitude
     "highest_speed": 1 / 6,
+    "host_bandwidth": 12e9,  # an estimate, from the 16 GB/s in "How to Scale Your Model"
+    "host_memory_bytes": 24e9,  # half of a v5e's share of its host, which is the least of any TPU's
 }
 _CUBES: dict[str, float] = _TPU | {"torus_dimensions": 3, "torus_ring": 4}
 _FLAT: dict[str, float] = _TPU | {"torus_dimensions": 2, "torus_ring": 16}
 
 ATTAINED: dict[str, dict[str, float]] = {
     **dict.fromkeys(("a100", "a800"), _AMPERE),
-    "l40s": _HOPPER | {"highest_speed": 91.6 / 362},
+    "l40s": _HOPPER | {"highest_speed": 91.6 / 362, "host_bandwidth": _AMPERE["host_bandwidth"]},
     **dict.fromkeys(("h100", "h800", "h200", "gh200"), _HOPPER),
     "h20": _HOPPER | {"highest_speed": 44 / 148},
     **dict.fromkeys(("b200", "gb200"), _BLACKWELL),

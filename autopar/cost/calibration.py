@@ -20,6 +20,7 @@ from autopar.cost.hardware import Hardware
 from autopar.cost.machine import Machine
 from autopar.errors import AutoparWarning
 from autopar.exchange.transfer import transfer
+from autopar.ir import memory
 from autopar.layouts.devices import by_slice
 from autopar.layouts.mesh import MeshShape
 
@@ -60,6 +61,9 @@ def calibrate(devices: Sequence[Any], workload: Workload | None = None) -> Calib
     for axis in MeshShape.of(mesh).axes:
         log("Measuring collectives over the %s", axis)
         figures[f"{axis}_bandwidth"], figures[f"{axis}_latency"] = _rates(mesh, axis, workload)
+    if first.platform != "cpu":
+        log("Measuring copies to the host")
+        figures["host_bandwidth"] = host_bandwidth(mesh, workload)
     if islands > 1:
         figures["island_size"] = island_size
     if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
@@ -106,6 +110,18 @@ def _memory_bandwidth(mesh: Mesh, workload: Workload) -> float:
     shape = (workload.streamed_bytes // 4,)
     seconds = _seconds(mesh, lambda x, w: x + w, shape, jnp.float32, workload)
     return 3 * workload.streamed_bytes / seconds  # two reads and a write
+
+
+def host_bandwidth(mesh: Mesh, workload: Workload) -> float:
+    """Of a copy to the host and back, one after the other."""
+    here = jax.NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    there, times = here.with_memory_kind(memory.HOST), []
+    x = jnp.zeros(mesh.size * workload.reduced_bytes, jnp.uint8, device=here)
+    for _ in range(1 + workload.repeats):  # the first pins the host's memory
+        start = time.perf_counter()
+        x = jax.device_put(jax.device_put(x, there), here).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * workload.reduced_bytes / min(times[1:])
 
 
 def _rates(mesh: Mesh, axis: str, workload: Workload) -> tuple[float, float]:

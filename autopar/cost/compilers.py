@@ -30,6 +30,7 @@ class Compiler(NamedTuple):
     # Matmuls are calls of cuBLAS. They take operands of one type, and since they return a workspace
     # too, XLA writes nothing over their results.
     calls_blas: bool = False
+    is_bound_by_memory: bool = True  # an elementwise kernel takes as long as its reads and writes
 
     def stored_bytes(self, value: Value, layout: Layout, mesh: MeshShape) -> int:
         """What one device's block takes in that device's memory."""
@@ -73,7 +74,7 @@ def _rounded(size: int, step: int) -> int:
 
 _GPU = Compiler(combines_collectives=True, fuses_into=Fuses.REDUCTIONS, hides_latency=True)
 COMPILERS = {
-    "cpu": Compiler(combines_collectives=False, puts_off_gradients=True),
+    "cpu": Compiler(combines_collectives=False, puts_off_gradients=True, is_bound_by_memory=False),
     "cuda": _GPU,
     "rocm": _GPU,
     "tpu": Compiler(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 import warnings
@@ -14,7 +15,8 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopar.cost.hardware import Hardware
-from autopar.cost.presets import chip_named
+from autopar.cost.memory import Usage
+from autopar.cost.presets import chip_named, gpu_share
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.layouts.devices import platform_of
 from autopar.layouts.mesh import AnyMesh
@@ -23,6 +25,9 @@ _GPU = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     # With one in flight, of two gathers that a matmul could hide, one gets nothing.
     "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+    # The plan has chosen what to compute again. And the scheduler takes every asynchronous copy of
+    # a stack's row to last milliseconds, so it would hide collectives behind those, not matmuls.
+    "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
 }
 _TPU = {
     # A loop's reductions are put off to its next iteration.
@@ -72,19 +77,36 @@ _LEAN_CPU = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
+_ASSUMED_SHARE, _MOST_PERCENT = 0.8, 10**6
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
-def default_flags(hardware: Hardware, mesh: AnyMesh, memory_limit: float) -> dict[str, Any]:
+def default_flags(
+    hardware: Hardware, mesh: AnyMesh, memory_limit: float, usage: Usage
+) -> dict[str, Any]:
     """Those for the mesh's own devices, whatever they stand in for, that their compiler takes."""
     device = (mesh.local_devices or mesh.devices.flat)[0] if isinstance(mesh, Mesh) else None
     platform = platform_of(device) if device else hardware.platform
-    wanted = (
-        _wanted(platform, device.device_kind if device else hardware.name) if mesh.size > 1 else {}
-    )
+    sends = mesh.size > 1 or usage.on_host
+    wanted = _wanted(platform, device.device_kind if device else hardware.name) if sends else {}
     if platform == "cpu" and memory_limit < hardware.memory_bytes:
         wanted = _LEAN_CPU
-    return dict(_accepted(device, tuple(wanted.items())) if device else wanted)
+    flags = dict(_accepted(device, tuple(wanted.items())) if device else wanted)
+    if sends and platform in ("cuda", "rocm"):
+        flags |= _not_in_environment(_memory_flags(hardware, memory_limit, usage))
+    return flags
+
+
+def _memory_flags(hardware: Hardware, limit: float, usage: Usage) -> dict[str, Any]:
+    """XLA has a limit of its own, above which it stops overlapping.
+
+    That is a percentage of what the arguments and results leave of 80% of the GPU.
+    """
+    whole, ends = hardware.memory_bytes / gpu_share(), usage.arguments + usage.results
+    room, assumed = max(min(limit, whole), usage.peak) - ends, _ASSUMED_SHARE * whole - ends
+    if not 0 < assumed < math.inf:
+        return {}
+    return {"xla_gpu_memory_limit_slop_factor": min(math.ceil(100 * room / assumed), _MOST_PERCENT)}
 
 
 def cache_flags() -> dict[str, Any]:
@@ -98,22 +120,20 @@ def cache_flags() -> dict[str, Any]:
     return {"xla_gpu_shard_autotuning": False} if is_on else {}
 
 
-def turns_off(flag: str, options: Mapping[str, Any]) -> bool:
-    """Whether these compiler options do, or else the environment."""
-    given = re.findall(rf"--{flag}=(\w+)", os.environ.get("XLA_FLAGS", ""))
-    return str(options.get(flag, given[-1] if given else None)).lower() in ("false", "0")
-
-
 def _wanted(platform: str, kind: str) -> dict[str, Any]:
-    """An option would override the environment, so a flag that is set there is left out."""
     try:
         own = _BY_CHIP.get(chip_named(kind), {})
     except AutoparError:
         own = {}
-    given = re.findall(r"--(?:no)?(\w+)", " ".join(os.environ.get(v, "") for v in _VARIABLES))
     flags = _BY_PLATFORM.get(platform, {}) | own
     if platform in ("cuda", "rocm"):
         flags |= cache_flags()
+    return _not_in_environment(flags)
+
+
+def _not_in_environment(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """An option would override the environment, so a flag that is set there is left out."""
+    given = re.findall(r"--(?:no)?(\w+)", " ".join(os.environ.get(v, "") for v in _VARIABLES))
     return {name: value for name, value in flags.items() if name not in given}
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from autopar.cost.machine import Machine
-from autopar.cost.prices import compute_seconds, copied_share, exchanged, seconds_in_pieces
-from autopar.cost.simulation import Task, events, simulate
+from autopar.cost.prices import (
+    compute_seconds,
+    copied_share,
+    exchanged,
+    host_bytes,
+    seconds_in_pieces,
+)
+from autopar.cost.simulation import Stream, Task, events, simulate
 from autopar.exchange.reshard import transfers
 from autopar.exchange.transfer import Transfer
 from autopar.schedule.ir import (
@@ -34,6 +40,7 @@ class Totals(NamedTuple):
     compute_seconds: float = 0.0
     model_flops: float = 0.0  # of the whole function on all devices, less padding and recomputation
     seconds: float = 0.0  # from start to end, with what overlaps counted once
+    host_seconds: float = 0.0  # of copies to and from the host
 
 
 class Sent(NamedTuple):
@@ -66,19 +73,17 @@ def communication(instruction: Instruction, schedule: Schedule, machine: Machine
 
 
 def totals(schedule: Schedule, machine: Machine) -> Totals:
-    arguments = (schedule.graph.made_by[buffer.value].node for buffer in schedule.root.inputs)
-    seconds = sum(compute_seconds(n, schedule.placements[n.index], machine) for n in arguments)
-    entry = Totals(compute_seconds=seconds, seconds=seconds)
+    entry = _of_edges(schedule.root.inputs, schedule, machine)
     total = _sum([entry, _of_block(schedule.root, 1, schedule, machine)])
     # The simulation keeps within these bounds but for rounding.
-    parts = total.compute_seconds, total.communication_seconds
+    parts = total.compute_seconds, total.communication_seconds, total.host_seconds
     return total._replace(seconds=min(max(total.seconds, *parts), sum(parts)))
 
 
 def _of_block(block: Block, runs: float, schedule: Schedule, machine: Machine) -> Totals:
     rows = _rows(block, schedule, machine)
     total = _sum([Totals(*(runs * x for x in _sum(rows))), *rows[: block.ahead]])
-    if not total.communication_seconds:
+    if not (total.communication_seconds or total.host_seconds):
         return total
     tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
     carried = _carried(block, schedule) if runs > 1 else {}
@@ -108,7 +113,7 @@ class Activity(NamedTuple):
     """A stretch of time on one lane. In a loop's, the lane is busy for only a `share` of it."""
 
     instruction: Instruction
-    on_links: bool
+    stream: Stream
     start: float
     end: float
     share: float = 1.0
@@ -117,15 +122,15 @@ class Activity(NamedTuple):
 def timeline(block: Block, schedule: Schedule, machine: Machine) -> list[Activity]:
     rows, found = _rows(block, schedule, machine), []
     tasks = [_task(each, row, machine) for each, row in zip(block.body, rows, strict=True)]
-    for at, sends, start, end in (event for event in events(tasks) if event.end > event.start):
+    for at, stream, start, end in (event for event in events(tasks) if event.end > event.start):
         each, row = block.body[at], rows[at]
         if regions_of(each):
-            busy = enumerate((row.compute_seconds, row.communication_seconds))
+            busy = enumerate((row.compute_seconds, row.communication_seconds, row.host_seconds))
             found += [
-                Activity(each, bool(i), start, end, min(s / row.seconds, 1)) for i, s in busy if s
+                Activity(each, Stream(i), start, end, min(s / row.seconds, 1)) for i, s in busy if s
             ]
         else:
-            found.append(Activity(each, sends, start, end))
+            found.append(Activity(each, stream, start, end))
     return found
 
 
@@ -133,6 +138,11 @@ def _task(instruction: Instruction, row: Totals, machine: Machine) -> Task:
     if isinstance(instruction, Run):
         if instruction.regions:  # no collective runs across its edge, so it holds the links
             return Task(instruction, 0.0, row.seconds, keeps_its_place=True)
+        if row.host_seconds:  # an engine of its own copies, so no core is held up
+            overlap = float(machine.target.overlaps)
+            return Task(
+                instruction, row.compute_seconds, row.host_seconds, overlap, False, Stream.HOST
+            )
         stays = bool(row.communication_seconds) or is_heavy(instruction)
         return Task(instruction, row.compute_seconds, row.communication_seconds, 0.0, stays)
     if isinstance(instruction, Move) and instruction.in_ring:  # what it hides is not in its row
@@ -142,21 +152,29 @@ def _task(instruction: Instruction, row: Totals, machine: Machine) -> Task:
 
 
 def _of_instruction(instruction: Instruction, schedule: Schedule, machine: Machine) -> Totals:
+    copying = 0.0
     if not isinstance(instruction, Run):
         compute, own = machine.compute_seconds(0, _copied_bytes(instruction, schedule)), 0.0
     elif node := instruction.node:
-        compute = compute_seconds(node, schedule.placements[node.index], machine)
-        origin = node.op.origin
+        placement, origin = schedule.placements[node.index], node.op.origin
+        compute = compute_seconds(node, placement, machine)
+        copying = machine.host_seconds(host_bytes(node, placement, schedule.mesh))
         own = 0.0 if origin.recomputed else node.signature.flops * origin.real_share
         own *= schedule.mesh.ways(schedule.mesh.ordered(origin.manual))
     else:
         runs = expected_runs(instruction.op, instruction.traits)
-        return _sum([_of_block(region, runs, schedule, machine) for region in instruction.regions])
+        regions = (_of_block(region, runs, schedule, machine) for region in instruction.regions)
+        return _sum([*regions, _of_edges(instruction.outputs, schedule, machine)])
     sent = communication(instruction, schedule, machine)
-    sending = sum(each.seconds for each in sent)
-    return Totals(
-        sum(each.transfer.bytes for each in sent), sending, compute, own, compute + sending
-    )
+    size, sending = sum(x.transfer.bytes for x in sent), sum(x.seconds for x in sent)
+    return Totals(size, sending, compute, own, compute + sending + copying, copying)
+
+
+def _of_edges(buffers: Sequence[Buffer], schedule: Schedule, machine: Machine) -> Totals:
+    """What it costs to take these in as arguments, or to hand them out of a loop."""
+    nodes = (schedule.graph.made_by[buffer.value].node for buffer in buffers)
+    seconds = sum(compute_seconds(n, schedule.placements[n.index], machine) for n in nodes)
+    return Totals(compute_seconds=seconds, seconds=seconds)
 
 
 def _of_ring(ring: Ring, schedule: Schedule, machine: Machine) -> Totals:

@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 
 from autopar.cost.attained import TYPICAL
 from autopar.cost.compilers import COMPILERS, Compiler
+from autopar.cost.host import host_memory_bytes
 from autopar.cost.migrations import upgraded_hardware
 from autopar.cost.presets import preset_fields
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.layouts.devices import compiles_only, platform_of
 from autopar.layouts.mesh import AnyMesh
 
-_FORMAT, _VERSION = "autopar hardware", 2
+_FORMAT, _VERSION = "autopar hardware", 3
 _LARGEST_FILE = 2**20  # bytes
 # Wide enough for any machine, and narrow enough that no cost overflows or vanishes.
 _RATE, _LATENCY, _SHARE, _SPEED = (1, 1e30), (0, 3600), (1e-6, 1), (1e-6, 1e6)
@@ -50,9 +51,13 @@ _RANGES = {
     "int8_speed": _SPEED,
     "torus_dimensions": (0, 3),
     "torus_ring": (1, 2**40),
+    "host_bandwidth": (0, 1e30),
+    "host_memory_bytes": (0, math.inf),
 }
 _COUNTS = ("island_size", "matmul_tile", "matmul_wave", "torus_dimensions", "torus_ring")
-_SHARED_MEMORY_STEP = 2**28  # bytes
+_SHARED_MEMORY_STEP, _HOST_MEMORY_STEP = 2**28, 2**32  # bytes
+_HOST_SHARE = 1 / 2  # of a host's memory. The rest is for data and checkpoints
+_MOST_ON_A_HOST = 8  # devices
 _TYPICAL: Any = ...  # stands for the platform's value until the Hardware is made
 
 
@@ -94,6 +99,8 @@ class Hardware:
     # On a torus, `link_bandwidth` is that of one dimension, both ways round.
     torus_dimensions: int = _TYPICAL  # or else an island is a switch
     torus_ring: int = _TYPICAL  # a side of the torus wraps round if it is a multiple of this
+    host_bandwidth: float = _TYPICAL  # attained, between the device and its host; 0 for no link
+    host_memory_bytes: float = _TYPICAL  # that one device may offload to
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.platform not in ("cpu", "cuda", "rocm", "tpu"):
@@ -186,7 +193,7 @@ class Hardware:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Hardware:
-        if unlimited := [k for k, v in fields.items() if v == math.inf and k != "memory_bytes"]:
+        if unlimited := [k for k, v in fields.items() if v == math.inf and "memory_bytes" not in k]:
             raise AutoparError(f"Hardware.{unlimited[0]} must be a finite number.")
         if fields.get("flops", 0) is None:
             raise AutoparError("Hardware.flops must be a number.")
@@ -204,7 +211,13 @@ def _with_live_memory(hardware: Hardware, mesh: AnyMesh) -> Hardware:
         return hardware
     # Hosts differ by a few MiB, and each must arrive at the same plan.
     step = _SHARED_MEMORY_STEP if mesh.is_multi_process else 1
-    return dataclasses.replace(hardware, memory_bytes=min(limits) // step * step)
+    # Other processes may have the host's other devices.
+    others = min(hardware.island_size, _MOST_ON_A_HOST) if mesh.is_multi_process else 0
+    on_host = _HOST_SHARE * host_memory_bytes() / max(len(limits), others)
+    on_host = min(on_host // _HOST_MEMORY_STEP * _HOST_MEMORY_STEP, hardware.host_memory_bytes)
+    return dataclasses.replace(
+        hardware, memory_bytes=min(limits) // step * step, host_memory_bytes=on_host
+    )
 
 
 def named_hardware(given: Hardware | str | os.PathLike[str]) -> Hardware:

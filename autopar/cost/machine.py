@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +14,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from autopar.cost import torus
-from autopar.cost.flags import turns_off
 from autopar.cost.hardware import Hardware
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.devices import by_slice, platform_of
@@ -25,7 +26,7 @@ class Machine:
         self, hardware: Hardware, mesh: AnyMesh, compiler_options: Mapping[str, Any] | None = None
     ) -> None:
         self.hardware, self.mesh, self.compiler = hardware, MeshShape.of(mesh), hardware.compiler
-        no_triton = turns_off("xla_gpu_enable_triton_gemm", compiler_options or {})
+        no_triton = _turns_off("xla_gpu_enable_triton_gemm", compiler_options or {})
         if no_triton and hardware.platform in ("cuda", "rocm"):
             self.compiler = self.compiler._replace(calls_blas=True)
         self.islands = _islands(hardware, mesh).reshape(tuple(self.mesh.values()))
@@ -45,6 +46,10 @@ class Machine:
         hardware = self.hardware
         streaming = touched_bytes / (hardware.memory_bandwidth * hardware.memory_share)
         return max(flops / hardware.flops, streaming)
+
+    def host_seconds(self, copied_bytes: float) -> float:
+        """To or from the host. Where no such link is known, that is a copy within the memory."""
+        return copied_bytes / (self.hardware.host_bandwidth or self.hardware.memory_bandwidth)
 
     def rates(self, sent: Transfer) -> tuple[float, float]:
         """Seconds for each byte sent, and seconds of latency."""
@@ -99,6 +104,12 @@ class Machine:
         )
         hardware = self.hardware
         return torus.spans(laid, sizes, along, hardware.torus_dimensions, hardware.torus_ring)
+
+
+def _turns_off(flag: str, options: Mapping[str, Any]) -> bool:
+    """Whether these compiler options do, or else the environment."""
+    given = re.findall(rf"--{flag}=(\w+)", os.environ.get("XLA_FLAGS", ""))
+    return str(options.get(flag, given[-1] if given else None)).lower() in ("false", "0")
 
 
 def _on_torus(kind: str, spans: Sequence[torus.Side], mirrored: bool) -> tuple[float, float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from autopar.cost.machine import Machine
 from autopar.cost.prices import copied_share
-from autopar.schedule.fusion import Fusion, Kernel, fuses, with_gradients_last
+from autopar.schedule.fusion import Fusion, Kernel, aliases, fuses, with_gradients_last
 from autopar.schedule.ir import (
     Barrier,
     Block,
@@ -22,6 +22,7 @@ from autopar.schedule.ir import (
     moves_of,
     regions_of,
 )
+from autopar.spmd.graph import local_bytes
 
 GATHERED, _COPIES = "gathered copies", "compiler's copies"
 
@@ -36,14 +37,33 @@ class Held(NamedTuple):
     maker: Instruction | None
 
 
+class Offloaded(NamedTuple):
+    """The bytes that a host holds for one device."""
+
+    state: int = 0  # arguments
+    activations: int = 0
+
+
 class Usage(NamedTuple):
     peak: int
     at_peak: list[Held]
     timeline: list[tuple[Instruction, int]]
+    results: int = 0  # those that take no argument's place
+    offloaded: Offloaded = Offloaded()
+
+    @property
+    def on_host(self) -> int:
+        return sum(self.offloaded)
 
     @property
     def arguments(self) -> int:
         return sum(held.bytes for held in self.at_peak if held.kind == "arguments")
+
+    @property
+    def stacks(self) -> int:
+        """The bytes at the peak that the scans of a forward pass have made."""
+        made = ((x.bytes, x.maker) for x in self.at_peak if isinstance(x.maker, Run))
+        return sum(size for size, run in made if run.traits.sliced and run.op.origin.is_forward)
 
     def by_kind(self) -> dict[str, int]:
         totals: Counter[str] = Counter()
@@ -76,7 +96,21 @@ def memory_usage(schedule: Schedule, machine: Machine) -> Usage:
     ]
     inner, base = model.usage(root, in_place), sum(held.bytes for held in arguments)
     timeline = [(instruction, base + held) for instruction, held in inner.timeline]
-    return Usage(base + inner.peak, arguments + inner.at_peak, timeline)
+    results = sum(model.size(buffer) for buffer in root.outputs if buffer not in in_place)
+    on_host = _on_host(schedule, in_place)
+    return Usage(base + inner.peak, arguments + inner.at_peak, timeline, results, on_host)
+
+
+def _on_host(schedule: Schedule, in_place: Mapping[Buffer, Buffer]) -> Offloaded:
+    """All that is ever there counts at once, as residuals and state do at the turn of a step."""
+    runs = (each for each, _ in schedule.walk() if isinstance(each, Run) and not aliases(each))
+    made = (buffer for run in runs for buffer in run.outputs if buffer.value.on_host)
+    given = (buffer for buffer in schedule.root.inputs if buffer.value.on_host)
+    replacing = {buffer.value for buffer in in_place}
+    parts = given, (buffer for buffer in made if buffer.value not in replacing)
+    return Offloaded(
+        *(sum(local_bytes(b.value, b.layout, schedule.mesh) for b in x) for x in parts)
+    )
 
 
 class _Model:

@@ -1,4 +1,8 @@
-"""Reads hardware files of version 1, and the hardware in plans of version 1."""
+"""Reads older hardware files, and the hardware in older plans.
+
+Version 3 added the link to the host and the host's memory. A file of version 2 gets its platform's
+typical values for those, as for any field that it leaves out.
+"""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from autopar.cost.forecast import Totals
 from autopar.cost.machine import Machine
-from autopar.cost.prices import compute_seconds, copied_share, exchanged, made_bytes
+from autopar.cost.prices import compute_seconds, copied_share, exchanged, host_bytes, made_bytes
 from autopar.exchange.reshard import estimate, reshard_steps
 from autopar.exchange.transfer import Transfer
 from autopar.layouts.layout import Layout
@@ -120,4 +120,5 @@ class Time(Objective):
         return self.machine.rates(sent)
 
     def _work(self, node: Node, placement: Placement) -> float:
-        return compute_seconds(node, placement, self.machine)
+        copying = self.machine.host_seconds(host_bytes(node, placement, self.mesh))
+        return compute_seconds(node, placement, self.machine) + copying

@@ -13,6 +13,7 @@ from autopar.errors import AutoparError
 # JAX takes this share of a GPU's memory, unless one of these variables says otherwise.
 GPU_SHARE = 0.75
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_PINNED_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # in GiB, for each GPU
 _PCIE_4, _PCIE_5 = 32, 64  # GB/s one way, over 16 lanes
 _MIG_PARTS = 7  # a GPU is cut into up to so many instances
 
@@ -131,7 +132,11 @@ def preset_fields(name: str) -> dict[str, Any]:
     elif "mig" in name.lower():
         raise AutoparError(f"{name!r} is part of a GPU. Say which, as in 'h100-mig-3g.40gb'.")
     link_latency, network_latency = _LATENCIES[chip.platform]
-    share = gpu_share() if chip.platform in ("cuda", "rocm") else 1
+    share = gpu_share() if (is_gpu := chip.platform in ("cuda", "rocm")) else 1
+    if is_gpu and (pinned := os.environ.get(_PINNED_VARIABLE)):
+        if not pinned.strip().isdecimal():
+            raise AutoparError(f"{_PINNED_VARIABLE} must be a whole number, not {pinned!r}.")
+        attained = attained | {"host_memory_bytes": int(pinned) * 2**30}
     return {
         "name": key,
         "platform": chip.platform,

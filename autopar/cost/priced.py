@@ -34,6 +34,7 @@ class Priced:
 
     @property
     def held(self) -> float:
-        """The peak with a margin. Arguments are known to the byte, so the margin is on the rest."""
+        """The peak with a margin. Arguments are known to the byte, and stacks nearly so."""
         usage = self.usage
-        return usage.peak + thresholds.MARGIN * (usage.peak - usage.arguments)
+        unsure = usage.peak - usage.arguments - usage.stacks
+        return usage.peak + thresholds.MARGIN * unsure + thresholds.STACK_MARGIN * usage.stacks

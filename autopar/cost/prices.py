@@ -23,6 +23,7 @@ from autopar.spmd.site import Site
 _FULL = (lax.Precision.HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32)
 # A product too thin for the matrix unit runs on the vector unit, at about this share of the rate.
 _VECTOR_SHARE = 1 / 64
+STACK_PASSES = 3  # over a row of a stack: XLA copies it in, and it is read again later
 
 
 def copied_share(step: Step, mesh: MeshShape) -> float:
@@ -45,6 +46,21 @@ def made_bytes(node: Node, placement: Placement, mesh: MeshShape) -> int:
     return sum(local_bytes(value, layout, mesh) for value, layout in results)
 
 
+def host_bytes(node: Node, placement: Placement, mesh: MeshShape) -> int:
+    """What it copies between a device and its host."""
+    op = node.op
+    crosses = node.traits.changes_memory and op.operands[0].on_host != op.results[0].on_host
+    return made_bytes(node, placement, mesh) if crosses else 0
+
+
+def _stack_bytes(node: Node, placement: Placement, mesh: MeshShape) -> int:
+    """What a scan moves by stacking a value. A gradient is written by the kernel that casts it."""
+    op = node.op
+    if not op.results or op.results[0].ndim <= op.operands[0].ndim or op.results[0].on_host:
+        return 0
+    return (1 if op.origin.backward else STACK_PASSES) * made_bytes(node, placement, mesh)
+
+
 def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float:
     mesh, traits = machine.mesh, node.traits
     if node.role == "argument":  # a copy in and a copy out, each read and written
@@ -52,11 +68,15 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         return machine.compute_seconds(
             0, 4 * machine.hardware.compiler.reordered_bytes(value, layout, mesh)
         )
+    if node.role == "port":
+        return machine.compute_seconds(0, _stack_bytes(node, placement, mesh))
+    if copied := host_bytes(node, placement, mesh):  # which the loop that carries it copies too
+        return machine.compute_seconds(0, 2 * copied)
     if traits.aliases or traits.cheap or traits.reads_row:
         return 0.0
-    if traits.writes_row:  # the op that makes a row writes it there, but a sum is read and written
+    if traits.writes_row:  # a sum is read and written
         row = local_bytes(node.op.operands[1], placement.operands[1], mesh)
-        return machine.compute_seconds(0, 2 * row if traits.addends else 0)
+        return machine.compute_seconds(0, (2 if traits.addends else STACK_PASSES) * row)
     if traits.fuses:
         # A fused kernel reads and writes once for all its ops, of which it has about four.
         return machine.compute_seconds(0, 2 * made_bytes(node, placement, mesh) / 4)

@@ -1,14 +1,15 @@
 """How long a block takes when its collectives run beside its compute, as XLA schedules them.
 
-There is one stream of compute and one of collectives. Matmuls, attention and loops run in the order
-of the schedule. A collective is waited for only when one of those needs it, and so is any light op
-that follows from it. It then takes the time for which the links have been idle since it could
-start, so of two collectives the one that is needed first goes first.
+There is one stream of compute, one of collectives, and one of copies to and from the host. Matmuls,
+attention and loops run in the order of the schedule. A collective or a copy is waited for only when
+one of those needs it, and so is any light op that follows from it. It then takes the time for which
+its link has been idle since it could start, so of two the one that is needed first goes first.
 """
 
 from __future__ import annotations
 
 import bisect
+import enum
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -20,12 +21,19 @@ from autopar.schedule.ir import Barrier, Buffer, Instruction
 _LOOKAHEAD = 8
 
 
+class Stream(enum.IntEnum):
+    COMPUTE = 0
+    LINKS = 1
+    HOST = 2
+
+
 class Task(NamedTuple):
     instruction: Instruction
     compute_seconds: float
     link_seconds: float  # a Run holds the links for so long after it has computed
     overlap: float = 0.0  # the share of that time in which other work goes on
     keeps_its_place: bool = False  # a matmul, attention, a loop or an op that sends
+    stream: Stream = Stream.LINKS  # of its `link_seconds`
 
     @property
     def is_collective(self) -> bool:
@@ -43,7 +51,7 @@ def simulate(tasks: Sequence[Task], iterations: float, carried: Mapping[Buffer, 
     alone = _Timeline(tasks).run()
     if iterations <= 1 or not (moved := _movable(tasks, carried)):
         return iterations * alone
-    busy = sum(task.link_seconds for task in tasks)
+    busy = max(sum(x.link_seconds for x in tasks if x.stream == stream) for stream in Stream)
     steady = max(_Timeline(tasks, moved).run(), busy)
     return alone + (iterations - 1) * min(steady, alone)
 
@@ -52,7 +60,7 @@ class Event(NamedTuple):
     """When a task computes or sends."""
 
     task: int
-    sends: bool
+    stream: Stream
     start: float
     end: float
 
@@ -113,11 +121,11 @@ class _Links:
 class _Timeline:
     def __init__(self, tasks: Sequence[Task], moved: Collection[int] = ()) -> None:
         self._tasks, self._moved = tasks, moved
-        self._now, self._links = 0.0, _Links()
+        self._now, self._links = 0.0, {stream: _Links() for stream in Stream}
         self._ready: dict[Buffer, float] = {}
         self._put_off: dict[int, float] = {}  # tasks, and the earliest that each may start
         self._awaited: dict[Buffer, int] = {}  # their results
-        self.events: list[tuple[int, bool, float, float]] = []
+        self.events: list[tuple[int, Stream, float, float]] = []
 
     def run(self) -> float:
         starts = [0.0] * _LOOKAHEAD
@@ -149,8 +157,8 @@ class _Timeline:
             self._do(at, due[at])
 
     def _do(self, at: int, earliest: float) -> None:
-        instruction, compute, sending, overlap, keeps_its_place = self._tasks[at]
-        ready, arrays = earliest, 0
+        instruction, compute, sending, overlap, keeps_its_place, stream = self._tasks[at]
+        ready, arrays, links = earliest, 0, self._links[stream]
         for buffer in instruction.inputs:
             ready, arrays = (
                 max(ready, self._ready.get(buffer, 0.0)),
@@ -158,14 +166,14 @@ class _Timeline:
             )
         if sending and not keeps_its_place:
             self._now += compute + (1 - overlap) * sending
-            done = ready if at in self._moved else self._links.send(ready + compute, sending)
-            self.events.append((at, True, done - sending, done))
+            done = ready if at in self._moved else links.send(ready + compute, sending)
+            self.events.append((at, stream, done - sending, done))
         else:
             self._now = max(self._now, ready) + compute
-            self.events.append((at, False, self._now - compute, self._now))
+            self.events.append((at, Stream.COMPUTE, self._now - compute, self._now))
             if sending:
-                self._now = self._links.send(self._now, sending)
-                self.events.append((at, True, self._now - sending, self._now))
+                self._now = links.send(self._now, sending)
+                self.events.append((at, stream, self._now - sending, self._now))
             # A cast or a slice moves forward with the collective that it feeds.
             floats = isinstance(instruction, Barrier) or (arrays < 2 and not keeps_its_place)
             done = ready + compute if floats else self._now

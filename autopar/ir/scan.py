@@ -60,6 +60,11 @@ class Scan(NamedTuple):
         return int(self.op.params["length"])
 
     @property
+    def start(self) -> int:
+        """The first row that it reads of a stack which is longer than itself."""
+        return int(self.op.params.get("start", 0))
+
+    @property
     def reverse(self) -> bool:
         return bool(self.op.params["reverse"])
 
@@ -119,6 +124,17 @@ class Scan(NamedTuple):
         op.operands, body.inputs = [x for x, _ in inputs], [x for _, x in inputs]
         op.results, body.outputs = [y for y, _ in outputs], [y for _, y in outputs]
         op.params = op.params | {"consts": len(given.consts)}
+
+    def add_carry(self, start: Value, following: Value) -> Pair:
+        """Adds a carry, whose next value the body makes. Gives its input, and its last value."""
+        op, body, count = self.op, self.body, self.op.params["carry"]
+        inside, last = start.like(), Value(start.shape, start.dtype, op)
+        op.operands.insert(op.params["consts"] + count, start)
+        body.inputs.insert(op.params["consts"] + count, inside)
+        op.results.insert(count, last)
+        body.outputs.insert(count, following)
+        op.params = op.params | {"carry": count + 1}
+        return inside, last
 
 
 def scans_in(ops: Iterable[Op]) -> Iterator[Scan]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from autopar.ir.builder import Builder
-from autopar.ir.program import Op, Program, Value
+from autopar.ir.program import Op, Origin, Program, Value
 
 # From an op and what stands in for its operands, to what stands in for its results.
 Visit = Callable[[Op, list[Value]], Sequence[Value] | None]
@@ -16,6 +16,11 @@ class Replacements(dict[Value, Value]):
 
     def __missing__(self, value: Value) -> Value:
         return value
+
+
+def barrier(values: Sequence[Value], origin: Origin) -> Op:
+    """XLA reads none of its results until it has made all these values."""
+    return Op("optimization_barrier", list(values), [x.like() for x in values], {}, origin)
 
 
 def transform(

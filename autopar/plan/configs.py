@@ -9,16 +9,16 @@ from typing import Any
 from autopar.planner.plan import SPEEDUPS
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
+from autopar.transforms.offload import Offload, OffloadState
 from autopar.transforms.pipeline import Stages
 from autopar.transforms.pipeline.rolling import Roll
 from autopar.transforms.regather import Regather
 from autopar.transforms.remat import Remat
+from autopar.transforms.remat.split import SplitLayers
 from autopar.transforms.tiling import Chunks, MicroBatches
 
-_KINDS = {
-    kind.name: kind
-    for kind in (FlashAttention, *SPEEDUPS, Roll, MicroBatches, Remat, Chunks, Stages, Regather)
-}
+_FOR_MEMORY = MicroBatches, SplitLayers, Remat, Offload, Chunks, OffloadState, Regather
+_KINDS = {kind.name: kind for kind in (FlashAttention, *SPEEDUPS, Roll, Stages, *_FOR_MEMORY)}
 
 
 def encode(value: Any) -> Any:

@@ -50,9 +50,11 @@ class Settings(NamedTuple):
     recompute: bool
     pipeline: Pipeline | Literal[False] | None
     flash: bool
+    offload: bool
 
     def goal(self, limit: float) -> Goal:
-        return Goal(self.strategy, Budget(limit, self.recompute), self.pipeline, self.flash)
+        budget = Budget(limit, self.recompute, self.offload)
+        return Goal(self.strategy, budget, self.pipeline, self.flash)
 
     def record(
         self, plan: Priced, transforms: Sequence[Transform], traced: str
@@ -110,7 +112,7 @@ class Plan:
     def compiler_options(self) -> Mapping[str, Any]:
         """What XLA is given: the chip's flags for overlap, and over them the caller's own."""
         return {
-            **default_flags(self.hardware, self.mesh, self._settings.memory_limit),
+            **default_flags(self.hardware, self.mesh, self._settings.memory_limit, self._usage),
             **self._settings.compiler_options,
         }
 
@@ -129,8 +131,9 @@ class Plan:
 
     @property
     def overlapped_seconds(self) -> float:
-        """The step time if communication and compute overlapped entirely."""
-        return max(self._totals.compute_seconds, self._totals.communication_seconds)
+        """The step time if communication, offloading and compute overlapped entirely."""
+        totals = self._totals
+        return max(totals.compute_seconds, totals.communication_seconds, totals.host_seconds)
 
     @property
     def mfu(self) -> float:
@@ -218,6 +221,7 @@ class Plan:
             "overlapped_seconds": self.overlapped_seconds,
             "compute_seconds": self._totals.compute_seconds,
             "communication_seconds": self._totals.communication_seconds,
+            "host_seconds": self._totals.host_seconds,
             "time_by_kind": self._time_by_kind,
             "mfu": self.mfu,
             "peak_bytes": self.peak_bytes,
@@ -225,6 +229,7 @@ class Plan:
             "memory_by_kind": self.memory_by_kind,
             "memory_by_role": anatomy.memory(self._usage),
             "recomputed_seconds": sum(row.seconds for row in self.recomputed),
+            "offloaded_bytes": self._usage.offloaded._asdict(),
             "micro_batches": cut.micro_batches,
             "chunks": cut.chunks,
             "pipeline": table
@@ -298,11 +303,9 @@ class Plan:
     @functools.cached_property
     def _digest(self) -> str:
         """Equal on two hosts if and only if they would run the same per-device program."""
-        decisions = [
-            self._saved._content[x] for x in ("mesh", "program", "made", "needed", "layouts")
-        ]
         # A saved plan leaves the constants open.
-        return digest([decisions, [plain_params(op) for op in self._schedule.graph.program.walk()]])
+        constants = [plain_params(op) for op in self._schedule.graph.program.walk()]
+        return digest([saving.decisions_of(self._saved), constants])
 
     @functools.cached_property
     def _slow_attention(self) -> list[SlowAttention]:

@@ -23,6 +23,7 @@ from autopar.plan.fingerprint import digest, fingerprint, slots_of
 from autopar.plan.schema import fault_in
 from autopar.schedule.ir import Schedule
 from autopar.transforms.base import Transform
+from autopar.transforms.offload import OffloadState
 
 FORMAT, VERSION = "autopar plan", 3
 _LARGEST_FILE = 2**28  # bytes
@@ -122,6 +123,16 @@ def saved_mesh(saved: SavedPlan) -> MeshShape:
 
 def saved_hardware(saved: SavedPlan) -> Hardware:
     return Hardware.from_json(upgraded_hardware(saved._content["hardware"], saved._version))
+
+
+def offloaded_arguments(saved: SavedPlan) -> tuple[int, ...]:
+    transforms = map(configs.decode, saved._content.get("transforms", ()))
+    return next((x.arguments for x in transforms if isinstance(x, OffloadState)), ())
+
+
+def decisions_of(saved: SavedPlan) -> list[Any]:
+    """All that decides the program, without the forecasts and the settings that led to it."""
+    return [saved._content[x] for x in ("mesh", "program", "made", "needed", "layouts")]
 
 
 def saved_setting(saved: SavedPlan, name: str) -> Any:

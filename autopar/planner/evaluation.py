@@ -21,9 +21,11 @@ from autopar.schedule.passes import build_schedule
 from autopar.spmd.graph import Graph
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
+from autopar.transforms.offload import Offload, OffloadState
 from autopar.transforms.pipeline import Stages
 from autopar.transforms.regather import Regather
 from autopar.transforms.remat import Remat
+from autopar.transforms.remat.split import SplitLayers
 from autopar.transforms.tiling import Chunks, MicroBatches
 
 
@@ -32,9 +34,12 @@ class Config(NamedTuple):
     attention: FlashAttention | None = None
     speedups: tuple[Transform, ...] = ()
     microbatches: MicroBatches | None = None
+    split: SplitLayers | None = None
     remat: Remat | None = None
+    offload: Offload | None = None
     chunks: Chunks | None = None
     stages: Stages | None = None
+    state: OffloadState | None = None
     regather: Regather | None = None
 
     # How layouts are searched.
@@ -47,8 +52,13 @@ class Config(NamedTuple):
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
-        later = self.microbatches, self.remat, self.chunks, self.stages, self.regather
-        return (*self.for_speed, *filter(None, later))
+        residuals = self.split, self.remat, self.offload
+        later = *residuals, self.chunks, self.stages, self.state, self.regather
+        return (*self.before_residuals, *filter(None, later))
+
+    @property
+    def before_residuals(self) -> tuple[Transform, ...]:
+        return (*self.for_speed, self.microbatches) if self.microbatches else self.for_speed
 
     @property
     def for_speed(self) -> tuple[Transform, ...]:

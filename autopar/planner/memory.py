@@ -1,4 +1,4 @@
-"""Fits a plan into memory: by other layouts, recomputation, chunks and micro-batches."""
+"""Fits a plan into memory: by layouts, recomputation, offloading, chunks and micro-batches."""
 
 from __future__ import annotations
 
@@ -15,17 +15,19 @@ from autopar.errors import AutoparError
 from autopar.ir.program import Value
 from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
 from autopar.planner.pricing import fit_by_layouts
+from autopar.planner.residuals import Keeping, Residuals
+from autopar.transforms.offload import OffloadState
 from autopar.transforms.pipeline.batches import NoPipeline, batch_loops
 from autopar.transforms.pipeline.proposals import Staging
 from autopar.transforms.regather import Regather
-from autopar.transforms.remat import Remat
-from autopar.transforms.remat.policy import Policies, Policy, policies_of
+from autopar.transforms.remat.policy import Policies
 from autopar.transforms.tiling import Chunks, MicroBatches, large_values
 
 
 class Budget(NamedTuple):
     limit: float  # bytes on each device
-    recompute: bool  # whether the program itself may change
+    recompute: bool  # whether values may be computed again, or in pieces
+    offload: bool
 
 
 def fit_in_memory(
@@ -39,17 +41,47 @@ def fit_in_memory(
 
     If a `rival` fits, no last resort is tried. `staging` proposes the stages of a pipeline.
     """
-    limit, config = budget.limit, quickest.config
+    limit, config, machine = budget.limit, quickest.config, quickest.machine
     if quickest.held <= limit:
         return quickest
-    chosen = quickest
+    chosen = _fitted(planner, quickest, budget, rival, staging)
+    if not (state := OffloadState.propose(planner.root, _host_bytes(quickest, budget))):
+        return chosen
+    # The state's copies come after the backward pass, with nothing to hide behind.
+    moved = sum(planner.root.program.inputs[at].nbytes for at in state.arguments)
+    least = quickest.seconds + machine.host_seconds(2 * moved / machine.mesh.devices)
+    fitting = [x.seconds for x in (chosen, rival) if x and x.usage.peak <= limit]
+    if not is_gain(least, min(fitting, default=math.inf), thresholds.OVERLAP_GAIN):
+        return chosen
+    planner.progress("trying the optimizer's state on the host")
+    offloaded = planner.evaluate(config._replace(state=state))
+    other = _fitted(planner, offloaded, budget, chosen if chosen.held <= limit else rival, staging)
+    has_room = other.usage.on_host <= machine.hardware.host_memory_bytes
+    return best([chosen, other], limit, lambda x: x.seconds) if has_room else chosen
+
+
+def _host_bytes(solution: Solution, budget: Budget) -> float:
+    """What is left to offload to, for each device."""
+    hardware = solution.machine.hardware
+    room = hardware.host_memory_bytes / (1 + thresholds.STACK_MARGIN) - solution.usage.on_host
+    return max(room, 0.0) if budget.offload and hardware.host_bandwidth else 0.0
+
+
+def _fitted(
+    planner: Evaluator,
+    quickest: Solution,
+    budget: Budget,
+    rival: Solution | None,
+    staging: Staging | None,
+) -> Solution:
+    limit, config, chosen = budget.limit, quickest.config, quickest
+    if quickest.held <= limit:
+        return quickest
     if not budget.recompute or _least_possible(quickest) <= limit:
         chosen = best([quickest, *fit_by_layouts(planner, config, limit)], limit)
-    # Propagation counts only bytes, to which recomputation is free. So there it is a last resort.
-    is_enough = chosen.usage.peak <= limit and config.minimises == "bytes"
-    if not budget.recompute or is_enough:
+    if not (budget.recompute or _host_bytes(quickest, budget)):
         return chosen
-    tried, stored = [chosen], _stored(planner)
+    tried, stored = [chosen], _stored(quickest)
     has_fallback = rival is not None and rival.held <= limit
 
     def leader() -> Solution:
@@ -61,7 +93,7 @@ def fit_in_memory(
     # Chunks and micro-batches are sized by the room that an aim leaves. The first is the limit.
     aim = limit
     for number in range(1 + thresholds.AIMS):
-        tried += _Fitter(planner, quickest, aim, staging).solutions()
+        tried += _Fitter(planner, quickest, budget._replace(limit=aim), staging).solutions()
         if has_fallback:
             break
         if leader().held > max(aim, limit):
@@ -74,9 +106,9 @@ def fit_in_memory(
     return leader()
 
 
-def _stored(planner: Evaluator) -> float:
+def _stored(solution: Solution) -> float:
     """The arguments' bytes, if they were split over all devices."""
-    graph = planner.root
+    graph = solution.graph
     return sum(x.nbytes for x in graph.program.inputs if not x.on_host) / graph.mesh.devices
 
 
@@ -102,14 +134,19 @@ def _unreduced_gradients(solution: Solution) -> float:
     return sum(x.size * max(x.itemsize, 4) * share for x, share in sums.items())
 
 
+def _growth(policies: Policies) -> float:
+    """What a byte of residuals counts, with its margin."""
+    return 1 + (thresholds.MARGIN if policies.are_unrolled else thresholds.STACK_MARGIN)
+
+
 class _Attempt(NamedTuple):
     solution: Solution
-    policy: Policy
+    keeping: Keeping
 
     @property
     def repeated(self) -> float:
         """Seconds of matmuls and attention that each device runs a second time."""
-        return self.policy.seconds / self.solution.graph.mesh.devices
+        return self.keeping.seconds / self.solution.graph.mesh.devices
 
     def is_far_from(self, quickest: Solution) -> bool:
         """Whether more than recomputation slows it. Then keeping more is not always quicker."""
@@ -126,10 +163,10 @@ class _Fitter:
     """Transforms a plan's program so that it holds at most `limit` bytes."""
 
     def __init__(
-        self, planner: Evaluator, quickest: Solution, limit: float, staging: Staging | None
+        self, planner: Evaluator, quickest: Solution, budget: Budget, staging: Staging | None
     ) -> None:
-        self.planner, self.quickest, self.limit, self.staging = planner, quickest, limit, staging
-        self.room = limit - _stored(planner)
+        self.planner, self.quickest, self.budget, self.staging = planner, quickest, budget, staging
+        self.limit, self.room = budget.limit, budget.limit - _stored(quickest)
 
     def solutions(self) -> Iterator[Solution]:
         """Recomputation alone, then with chunks, then with more micro-batches while that pays."""
@@ -138,7 +175,7 @@ class _Fitter:
         planner.progress("choosing what to compute again")
         leader, chunks = self._recomputing(config, False, None), False
         yield leader.solution
-        if self.room <= 0:
+        if self.room <= 0 or not self.budget.recompute:
             return
 
         def is_settled(least: float) -> bool:
@@ -191,7 +228,7 @@ class _Fitter:
         return None
 
     def _chunks(self, config: Config) -> Chunks | None:
-        config = config._replace(stages=None, regather=None)
+        config = config._replace(stages=None, state=None, regather=None)
         graph = self.planner.graph(config)
         batches = batch_loops(layer_scans(graph), graph) if self.staging else {}
         chunks = Chunks.propose(graph, self.room, list(batches.values()))
@@ -205,29 +242,32 @@ class _Fitter:
 
         Layouts pay the same price for memory as residuals do, so that neither wastes it.
         """
-        planner, limit, machine = self.planner, self.limit, self.quickest.machine
-        policies = policies_of(planner.graph(config._replace(stages=None)), machine)
+        planner, limit, quickest = self.planner, self.limit, self.quickest
+        host_bytes = _host_bytes(quickest, self.budget)
+        residuals = Residuals(planner, config, self.budget.recompute, host_bytes)
+        policies = residuals.policies
         config = config._replace(regather=Regather() if policies.are_unrolled else None)
-        rate, price = (1 + thresholds.MARGIN) / machine.mesh.devices, policies.price
-        tried: dict[Policy, _Attempt] = {}
+        rate, price = _growth(policies) / quickest.graph.mesh.devices, policies.price
+        tried: dict[Keeping, _Attempt] = {}
 
         def attempt(budget: float) -> _Attempt:
-            policy = policies.within(budget)
-            remat = Remat(policy.recomputed) if policy.recomputed else None
-            own = config._replace(remat=remat, memory_price=price)
+            keeping = residuals.within(budget)
+            own = keeping.into(config)._replace(memory_price=price)
             solution = planner.evaluate(own._replace(chunks=self._chunks(own) if chunks else None))
-            tried[policy] = _Attempt(solution, policy)
-            return tried[policy]
+            if residuals.adjusts_to(keeping, solution, quickest.usage.on_host):
+                return attempt(budget)
+            tried[keeping] = _Attempt(solution, keeping)
+            return tried[keeping]
 
         def spare(tried: _Attempt) -> float:
-            return tried.policy.kept_bytes + (limit - tried.solution.held) / rate
+            return tried.keeping.kept_bytes + (limit - tried.solution.held) / rate
 
         # A guess from an earlier plan's peak saves starting from the policy that keeps the least.
         found, ceiling = attempt(self._guess(config, policies, leader) / rate), math.inf
         if leader and leader.solution.held <= limit and not found.may_gain(leader.solution, 0):
             return found
-        if found.solution.held > limit and found.policy != policies.within(0):
-            ceiling, found = found.policy.kept_bytes - 1, attempt(spare(found))
+        if found.solution.held > limit and found.keeping != residuals.within(0):
+            ceiling, found = found.keeping.kept_bytes - 1, attempt(spare(found))
         if found.solution.held > limit or found.is_far_from(self.quickest):
             guessed, found = found, attempt(0)
             if found.solution.held > limit:
@@ -237,13 +277,13 @@ class _Fitter:
             if guessed.solution.held <= limit:
                 found = min(guessed, found, key=self._rank)
         for _ in range(thresholds.POLICIES if found.solution.held <= limit else 0):
-            if policies.within(budget := min(spare(found), ceiling)) in tried:
+            if residuals.within(budget := min(spare(found), ceiling)) in tried:
                 break
             more = attempt(budget)
             if more.solution.held > limit:
-                added = max(more.policy.kept_bytes - found.policy.kept_bytes, 1)
+                added = max(more.keeping.kept_bytes - found.keeping.kept_bytes, 1)
                 rate = (more.solution.held - found.solution.held) / added
-                ceiling = more.policy.kept_bytes - 1
+                ceiling = more.keeping.kept_bytes - 1
             elif more.solution.seconds <= found.solution.seconds:
                 found = more
         return found
@@ -252,11 +292,13 @@ class _Fitter:
         """The bytes that each device has for residuals and their margin. 0 if that is not known."""
         if config.microbatches or config.stages:
             return 0.0
-        plan, growth = (leader.solution if leader else self.quickest), 1 + thresholds.MARGIN
+        plan, growth = (leader.solution if leader else self.quickest), _growth(policies)
         if leader:  # the same with chunks
             large = set(large_values(plan.graph, self.room))
             freed = sum(x.bytes for x in plan.usage.at_peak if x.buffer.value in large)
-            freed += leader.policy.kept_bytes // plan.graph.mesh.devices
+            freed += leader.keeping.kept_bytes // plan.graph.mesh.devices
+        elif plan.config.remat:
+            freed = plan.usage.stacks
         else:
             freed = sum(
                 x.bytes

@@ -9,6 +9,7 @@ from autopar.cost.hidden import exposed_shares
 from autopar.cost.priced import Priced
 from autopar.planner.evaluation import is_gain
 from autopar.schedule.fusion import Fuses
+from autopar.schedule.gradients import with_timely_gradients
 from autopar.schedule.ir import Schedule
 from autopar.schedule.prefetch import with_prefetch
 from autopar.schedule.rings import possible_rings, with_rings
@@ -25,6 +26,14 @@ def _prefetch(plan: Priced, limit: float) -> Priced:
     if early is plan.schedule or new.held > limit:
         return plan
     return new if new.totals.communication_seconds < plan.seconds else plan
+
+
+def _gradients(plan: Priced, limit: float) -> Priced:
+    """For a compiler that stores every product anyway, so that a barrier on one is free."""
+    if plan.machine.compiler.fuses_into >= Fuses.MATMULS:
+        return plan
+    timely = with_timely_gradients(plan.schedule)
+    return plan if timely is plan.schedule else Priced(timely, plan.objective)
 
 
 def _rings(plan: Priced, limit: float) -> Priced:
@@ -46,11 +55,19 @@ def _rings(plan: Priced, limit: float) -> Priced:
     return plan
 
 
-PASSES: dict[str, Callable[[Priced, float], Priced]] = {"prefetch": _prefetch, "rings": _rings}
+PASSES: dict[str, Callable[[Priced, float], Priced]] = {
+    "prefetch": _prefetch,
+    "rings": _rings,
+    "gradients": _gradients,
+}
 
 
-def overlapped(plan: Priced, limit: float, after: Callable[[str, Schedule], None]) -> Priced:
+def overlapped(
+    plan: Priced, limit: float, rings: bool, after: Callable[[str, Schedule], None]
+) -> Priced:
+    """Without `rings`, every collective keeps its kind, as one who has ordered them expects."""
     for name, run in PASSES.items():
-        plan = run(plan, limit) if plan.machine.target.overlaps else plan
+        if plan.machine.target.overlaps and (rings or run is not _rings):
+            plan = run(plan, limit)
         after(name, plan.schedule)
     return plan

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from autopar import thresholds
 from autopar.cost.machine import Machine
+from autopar.cost.prices import STACK_PASSES
 from autopar.layouts.mesh import Axes
 from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
 from autopar.planner.layouts.conflicts import conflicting_axes
@@ -20,6 +21,7 @@ from autopar.spmd.graph import Graph
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Speedup
 from autopar.transforms.experts import ExpertGroups
+from autopar.transforms.offload import OffloadState
 from autopar.transforms.pad import Pad
 from autopar.transforms.per_matrix import PerMatrix
 from autopar.transforms.pipeline import Pipeline
@@ -27,6 +29,8 @@ from autopar.transforms.pipeline.batches import NoPipeline
 from autopar.transforms.pipeline.proposals import Layers, Staging, needs_rolling
 from autopar.transforms.pipeline.rolling import Roll
 from autopar.transforms.regroup import Regroup
+from autopar.transforms.remat import Remat
+from autopar.transforms.remat.policy import policies_of
 from autopar.transforms.shard_scan import ShardScans
 from autopar.transforms.sub_axes import SubAxes
 
@@ -46,9 +50,10 @@ class Goal(NamedTuple):
 def find_plan(graph: Graph, machine: Machine, goal: Goal, progress: Progress) -> Solution:
     """The best plan within the budget, or else the smallest."""
     planner, is_auto, tried = Evaluator(graph, machine, progress), goal.strategy == "auto", []
+    state = OffloadState.as_given(graph)
     progress("finding the quickest plan" if is_auto else "carrying the pins through the program")
     for attention in FlashAttention.propose(graph, machine) if goal.flash else [None]:
-        start = (Config() if is_auto else _PROPAGATE)._replace(attention=attention)
+        start = (Config() if is_auto else _PROPAGATE)._replace(attention=attention, state=state)
         tried.append(_from(planner, start, goal))
         if tried[-1].usage.peak <= goal.budget.limit:
             break
@@ -89,14 +94,20 @@ def _best_layouts(planner: Evaluator, config: Config) -> Solution:
         freed = planner.evaluate(config._replace(roaming=conflicting_axes(plain.schedule)))
         return freed if freed.cost <= plain.cost - 1 else _with_config(plain, freed.config)
     # A sum over reshards cannot tell whether the links have room behind compute. A simulation can.
-    waits = is_gain(plain.totals.compute_seconds, plain.seconds, thresholds.OVERLAP_GAIN)
-    if waits and planner.machine.hardware.overlap:
+    if _waits_for_links(plain) and planner.machine.hardware.overlap:
         config = config._replace(overlaps=True)
         if is_gain(planner.answer(config).cost, planner.search(config).cost(plain.answer)):
             hiding = planner.evaluate(config)
-            if is_gain(hiding.seconds, plain.seconds, thresholds.OVERLAP_GAIN):
+            # A gain is less sure if it rests on hiding more bytes.
+            least = thresholds.OVERLAP_GAIN
+            sends_more = is_gain(plain.totals.expected_bytes, hiding.totals.expected_bytes, least)
+            if is_gain(hiding.seconds, plain.seconds, least if sends_more else 0):
                 return hiding
     return plain
+
+
+def _waits_for_links(plan: Solution) -> bool:
+    return is_gain(plan.totals.compute_seconds, plan.seconds, thresholds.OVERLAP_GAIN)
 
 
 def _with_config(solution: Solution, config: Config) -> Solution:
@@ -127,17 +138,39 @@ def with_speedups(planner: Evaluator, start: Config, kinds: Sequence[type[Speedu
 # 3. Memory.
 
 
+def _with_lean_stacks(planner: Evaluator, plan: Solution, budget: Budget) -> Solution:
+    """Computes again what is quicker to compute than to store, however much memory there is."""
+    config, machine = plan.config, plan.machine
+    if not (budget.recompute and machine.compiler.is_bound_by_memory):
+        return plan
+    stacking = machine.compute_seconds(0, STACK_PASSES * plan.usage.stacks)
+    if not (config.stages or is_gain(plan.seconds - stacking, plan.seconds)):
+        return plan
+    policies, chosen = policies_of(planner.transformed(config.before_residuals), machine), plan
+    for gathers_again in (True, False):
+        if recomputed := policies.for_time(gathers_again).recomputed:
+            lean, is_settled = config._replace(remat=Remat(recomputed)), config.overlaps
+            is_settled |= config.propagates or config.stages is not None
+            tried = planner.evaluate(lean) if is_settled else _best_layouts(planner, lean)
+            chosen = tried if is_gain(tried.seconds, chosen.seconds) else chosen
+            if not _waits_for_links(tried):
+                break
+    return chosen
+
+
 def _fitted(
     planner: Evaluator, quickest: Solution, budget: Budget, rival: Solution | None = None
 ) -> Solution:
     """The better of a rival and this plan within the budget, whose time now is a lower bound."""
+    quickest = _with_lean_stacks(planner, quickest, budget)
     if rival and rival.held <= budget.limit and not is_gain(quickest.cost, rival.cost, 0):
         return rival
     tried = [fit_in_memory(planner, quickest, budget, rival), *([rival] if rival else [])]
     config = quickest.config
     if config.speedups and best(tried, budget.limit).usage.peak > budget.limit:
         # Speedups were chosen with no limit on memory, and may be what makes it hard to fit.
-        plain = _best_layouts(planner, config._replace(speedups=(), overlaps=False, roaming=()))
+        config = config._replace(speedups=(), remat=None, overlaps=False, roaming=())
+        plain = _best_layouts(planner, config)
         tried.append(fit_in_memory(planner, plain, budget))
     return best(tried, budget.limit)
 
@@ -164,7 +197,7 @@ def _or_propagated(planner: Evaluator, chosen: Solution, budget: Budget) -> Solu
         regather=None, minimises="bytes", overlaps=False, propagates=True, merged=(), memory_price=0
     )
     carried = fit_in_memory(
-        planner, _best_layouts(planner, config), budget._replace(recompute=False)
+        planner, _best_layouts(planner, config), Budget(budget.limit, False, False)
     )
     return best([chosen, carried], budget.limit, lambda solution: solution.seconds)
 
@@ -184,6 +217,7 @@ def _with_pipeline(planner: Evaluator, start: Config, wanted: Pipeline, budget: 
     planner.progress("planning the pipeline")
     stagings = list(Layers(plain, plain.graph).stagings(wanted))
     staging, quickest = _quickest_staging(planner, plain.config, stagings)
+    quickest = _with_lean_stacks(planner, quickest, budget)
     return fit_in_memory(planner, quickest, budget, staging=staging)
 
 
@@ -192,7 +226,11 @@ def _or_pipelined(
 ) -> Solution:
     """Each step costs more than the last, and each gives a time that the next can only exceed."""
     is_suited = all(isinstance(each, _BEFORE_PIPELINE) for each in quickest.config.speedups)
-    plain = quickest if is_suited else _best_layouts(planner, Config(quickest.config.attention))
+    plain = (
+        quickest
+        if is_suited
+        else _best_layouts(planner, Config(quickest.config.attention, state=quickest.config.state))
+    )
     config = _with_scanned_layers(planner, plain.config)
     layers, hopes = Layers(plain, planner.graph(config)), dict[Staging, float]()
     # Whatever recomputation the rival needs, a pipeline needs too.
@@ -208,6 +246,7 @@ def _or_pipelined(
         return rival
     hopeful.sort(key=hopes.__getitem__)
     staging, staged = _quickest_staging(planner, config, hopeful[: thresholds.PIPELINES])
+    staged = _with_lean_stacks(planner, staged, budget)
     seconds = rival.seconds if rival.usage.peak <= budget.limit else math.inf
     if may_gain_by_pipeline(staged.seconds, seconds):
         staged = fit_in_memory(planner, staged, budget, rival, staging)
@@ -228,7 +267,10 @@ def _quickest_staging(
 ) -> tuple[Staging, Solution]:
     """A pipeline gathers weights once a step. There is little compute beside to hide that, and it
     sends so little that by bytes alone it would always beat tensor parallelism."""
-    config, tried = Config(plain.attention, plain.speedups, propagates=plain.propagates), []
+    config, tried = (
+        Config(plain.attention, plain.speedups, state=plain.state, propagates=plain.propagates),
+        [],
+    )
     for staging in stagings:
         planner.progress(f"trying a pipeline over {staging.wanted.axis}")
         tried.append((staging, planner.evaluate(config._replace(stages=staging.propose()))))

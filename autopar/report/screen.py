@@ -80,6 +80,7 @@ def _verdict(view: PlanView) -> list[str]:
         f"Bound by {verdict.bound(view)}",
         memory(view),
         *([f"Saves    {saved}"] if (saved := savings(view)) else []),
+        *([f"Offloads {offloads}"] if (offloads := offloading(view)) else []),
         f"Sent     {sent}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
         *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
@@ -99,6 +100,14 @@ def savings(view: PlanView) -> str:
         )
     parts += (f"{count} chunks at {short(source)}" for source, count in figures["chunks"].items())
     return "; ".join(parts)
+
+
+def offloading(view: PlanView) -> str:
+    """What the host holds for each device, and for how long its link is busy."""
+    sizes = {name: size for name, size in view.figures["offloaded_bytes"].items() if size}
+    parts = " and ".join(f"{format_bytes(size)} of {name}" for name, size in sizes.items())
+    seconds = format_seconds(view.figures["host_seconds"])
+    return parts and f"{parts} from each device to its host, in {seconds} of copies"
 
 
 def _flags(view: PlanView) -> str:

@@ -1,4 +1,4 @@
-"""When a device computes and when it sends, as two lines of text and as a picture."""
+"""When a device computes and when it sends, as lines of text and as a picture."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from autopar.cost.forecast import Activity, timeline
+from autopar.cost.simulation import Stream
 from autopar.ir.source import short
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, tag
 from autopar.schedule.ir import Block, Run, moves_of, regions_of
 from autopar.sizes import format_seconds
 
-_LANES = ("compute", "links")
 _COLUMNS, _SHADES = 96, np.array(list(" .:+#"))
 _WIDTH, _LABEL, _LANE = 704, 64, 22
 _LOOPS = 2  # whose iterations are drawn as well
@@ -24,14 +24,21 @@ def lines(view: PlanView) -> list[str]:
     if not spans:
         return []
     shades = _SHADES[np.ceil(_busy(spans, _COLUMNS).round(2) * (len(_SHADES) - 1)).astype(int)]
-    return [f"  {name:<8}|{''.join(row)}|" for name, row in zip(_LANES, shades, strict=True)]
+    return [f"  {name:<8}|{''.join(row)}|" for name, row in zip(_lanes(spans), shades, strict=True)]
+
+
+def _lanes(spans: Sequence[Activity]) -> list[str]:
+    """The host has one only if something is copied there."""
+    last = max(Stream.LINKS, *(span.stream for span in spans))
+    return [stream.name.lower() for stream in Stream if stream <= last]
 
 
 def _busy(spans: Sequence[Activity], columns: int) -> np.ndarray:
     """For each lane, the share of each equal stretch of time in which it is busy."""
-    edges, busy = np.linspace(0, max(x.end for x in spans), columns + 1), np.zeros((2, columns))
+    edges = np.linspace(0, max(x.end for x in spans), columns + 1)
+    busy = np.zeros((len(_lanes(spans)), columns))
     for span in spans:
-        busy[int(span.on_links)] += span.share * np.diff(edges.clip(span.start, span.end))
+        busy[span.stream] += span.share * np.diff(edges.clip(span.start, span.end))
     return np.asarray(busy / edges[1]).clip(0, 1)
 
 
@@ -69,26 +76,26 @@ def _is_innermost(block: Block) -> bool:
 
 
 def _picture(spans: Sequence[Activity], caption: str, named: bool) -> Markup:
-    room = _WIDTH - _LABEL
+    room, lanes = _WIDTH - _LABEL, _lanes(spans)
 
     def bar(lane: int, left: float, width: float, share: float, *title: Content) -> Markup:
         height = (_LANE - 3) * share
         place = {"x": f"{_LABEL + left:.1f}", "y": f"{(lane + 1) * _LANE - 3 - height:.1f}"}
         size = {"width": f"{width:.1f}", "height": f"{height:.1f}"}
-        return tag(f"rect.{_LANES[lane]}", *title, **place, **size)
+        return tag(f"rect.{lanes[lane]}", *title, **place, **size)
 
     if named:
         unit = room / max(x.end for x in spans)
         bars = [
-            bar(x.on_links, x.start * unit, width - 0.5, x.share, tag("title", _name(x)))
+            bar(x.stream, x.start * unit, width - 0.5, x.share, tag("title", _name(x)))
             for x in spans
             if (width := (x.end - x.start) * unit) >= 1
         ]
     else:
         busy = _busy(spans, room // 8)
         bars = [bar(lane, 8 * at, 8, share) for (lane, at), share in np.ndenumerate(busy) if share]
-    names = (tag("text", name, x=0, y=(at + 1) * _LANE - 8) for at, name in enumerate(_LANES))
-    box = {"viewBox": f"0 0 {_WIDTH} {2 * _LANE}", "role": "img", "aria_label": caption}
+    names = (tag("text", name, x=0, y=(at + 1) * _LANE - 8) for at, name in enumerate(lanes))
+    box = {"viewBox": f"0 0 {_WIDTH} {len(lanes) * _LANE}", "role": "img", "aria_label": caption}
     return tag("figure", tag("svg.wide", names, bars, **box), tag("figcaption", caption))
 
 

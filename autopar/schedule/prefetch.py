@@ -26,7 +26,7 @@ from autopar.schedule.ir import (
 )
 from autopar.spmd.graph import local_bytes
 
-_LEAST_BYTES = 2**20  # a smaller gather takes no longer than carrying its result would
+LEAST_BYTES = 2**20  # a smaller gather takes no longer than carrying its result would
 _LEAST_ITERATIONS = (
     4  # the last iteration gathers for nothing, which a shorter loop may not make up for
 )
@@ -82,7 +82,7 @@ def _prefetching(loop: Instruction, schedule: Schedule, ties: bool) -> Instructi
     chains = {
         gathered: chain
         for gathered, chain in slice_gathers(loop).items()
-        if local_bytes(gathered.value, gathered.layout, schedule.mesh) >= _LEAST_BYTES
+        if local_bytes(gathered.value, gathered.layout, schedule.mesh) >= LEAST_BYTES
         and not any(b.value.on_host for each in chain for b in (*each.inputs, *each.outputs))
     }
     if not chains or not (first := _needed_first(loop.regions[0], chains)):
@@ -94,18 +94,28 @@ def _prefetching(loop: Instruction, schedule: Schedule, ties: bool) -> Instructi
         later = {b: _without(chain, ahead) for b, chain in chains.items() if b not in first}
         block = _tied(block._replace(body=rest), later)
         rest = block.body
-    # The links are free during the last matmul, by when this iteration has all its own weights.
-    products = [each.outputs[0] for each in rest if is_heavy(each)]
-    after = products[-2] if len(products) > 1 else None
+    after = _start_of_cover(rest)
     return loop._replace(
         regions=(Block(block.inputs, ahead + rest, block.outputs, len(ahead), after),)
     )
 
 
-def _tied(block: Block, chains: Mapping[Buffer, list[Instruction]]) -> Block:
-    """Makes each gather due with the last product that its own matmul waits for.
+def _start_of_cover(body: Sequence[Instruction]) -> Buffer | None:
+    """The last product after which there is as much work as in the first matmul, whose weights are
+    what is gathered. By then this iteration has most of its own."""
+    heavy = [(x.outputs[0], x.node.signature.flops) for x in body if isinstance(x, Run) and x.node]
+    heavy, left = [pair for pair in heavy if pair[1]], 0.0
+    for product, flops in reversed(heavy):
+        if left >= heavy[0][1]:
+            return product
+        left += flops
+    return heavy[0][0] if len(heavy) > 1 else None
 
-    XLA would leave it only the light ops between the two, such as a norm, to hide behind.
+
+def _tied(block: Block, chains: Mapping[Buffer, list[Instruction]]) -> Block:
+    """Makes each gather due with the matmul before its own, so that they take turns.
+
+    XLA would leave some only a norm to hide behind, and put others behind the same matmul.
     """
     due = _due_with(block, chains)
     latest: dict[Buffer, Buffer] = {}  # each buffer so far, or what a barrier has made of it
@@ -123,20 +133,25 @@ def _tied(block: Block, chains: Mapping[Buffer, list[Instruction]]) -> Block:
     return Block(block.inputs, body, tuple(latest.get(b, b) for b in block.outputs))
 
 
+def awaited_by_matmuls(block: Block) -> set[Buffer]:
+    """All that a matmul or a loop of this block follows from."""
+    awaited = set[Buffer]()
+    for each in reversed(block.body):
+        if isinstance(each, Barrier):
+            awaited |= {a for a, b in zip(each.inputs, each.outputs, strict=True) if b in awaited}
+        elif is_heavy(each) or regions_of(each) or not awaited.isdisjoint(each.outputs):
+            awaited.update(each.inputs)
+    return awaited
+
+
 def _due_with(block: Block, gathered: Collection[Buffer]) -> dict[Buffer, Buffer]:
-    """The last product that the first reader of each of these follows from, if there is one."""
-    order: dict[Buffer, int] = {}
-    follows: dict[Buffer, Buffer] = {}
+    """The last product before the first reader of each of these, if there is one. Not a weight's
+    gradient, behind which another gradient is sent."""
+    last, awaited = None, awaited_by_matmuls(block)
     due: dict[Buffer, Buffer | None] = {}
-    for at, each in enumerate(block.body):
-        products = (follows[buffer] for buffer in each.inputs if buffer in follows)
-        last = max(products, key=order.__getitem__, default=None)
+    for each in block.body:
         due.update({b: last for b in each.inputs if b in gathered and b not in due})
-        if is_heavy(each):
-            order.update(dict.fromkeys(each.outputs, at))
-            follows.update((buffer, buffer) for buffer in each.outputs)
-        elif last:
-            follows.update(dict.fromkeys(each.outputs, last))
+        last = each.outputs[0] if is_heavy(each) and each.outputs[0] in awaited else last
     return {weight: product for weight, product in due.items() if product}
 
 

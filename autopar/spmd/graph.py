@@ -51,6 +51,7 @@ class Boundary:
     donated: Mapping[int, int] = field(default_factory=dict)  # output -> the input it replaces
     updated: Mapping[int, int] = field(default_factory=dict)  # the same, but donated or not
     constants: Mapping[int, Any] = field(default_factory=dict)  # inputs that are closed-over arrays
+    movable: frozenset[int] = frozenset()  # donated inputs whose memory the caller leaves open
 
 
 @dataclass(eq=False, slots=True)

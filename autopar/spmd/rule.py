@@ -113,6 +113,7 @@ class OpTraits(NamedTuple):
     reads_row: bool = False  # of a stack, as a scan reads one of each operand in an iteration
     writes_row: bool = False  # its second operand, into the memory of its first, which it returns
     is_residual: bool = False  # it keeps its operand for the backward pass, in a layout of its own
+    changes_memory: bool = False  # it may copy its operand to or from the host
     moves_data: bool = False  # it copies or widens elements, so zeros stay without a bit set
     pointwise: bool = False  # in a large graph, it may share one decision with its like
     fuses: bool = False  # XLA computes it inside its consumers, so it seldom reaches memory

@@ -49,6 +49,8 @@ def _changes(recipe: Recipe, mesh: AnyMesh, corpus: Corpus, limit: float) -> Ite
             yield "--remat, or neither that nor --no-remat"
         if recipe.dtype == np.float32:
             yield "--dtype bfloat16"
+    if not job.offload:
+        yield "leaving out --no-offload"
     yield f"a --mesh of more than {mesh.size} device(s)"
     if job.memory_limit is not None:
         yield "or allow more with a higher --memory-limit, if the hardware has it"

@@ -61,6 +61,7 @@ class Job:
     chat_template: PathLike | None = None
     lora_targets: Sequence[str] | None = None
     adapter: PathLike | None = None
+    offload: bool = True
 
     def __post_init__(self) -> None:
         for name in ("field", "ignore_field", "lora_targets"):  # as a checkpoint's notes hold them

@@ -108,6 +108,5 @@ class ParallelStep:
     def _parallelize(self, function: Callable[..., Any], pins: dict[str, Any]) -> Any:
         job = self.recipe.job
         limits: dict[str, Any] = {"memory_limit": job.memory_limit, "hardware": job.hardware}
-        return ap.parallelize(
-            function, self._mesh, **pins, **limits, recompute=job.remat is not False
-        )
+        savings: dict[str, Any] = {"recompute": job.remat is not False, "offload": job.offload}
+        return ap.parallelize(function, self._mesh, **pins, **limits, **savings)

@@ -81,8 +81,8 @@ def test_a_file_of_the_first_version_is_taken_at_its_word(tmp_path):
     old = ap.Hardware.load(path)
     assert old == ap.Hardware(*fields.values(), **IN_FULL)
     assert vars(rates(old, (16, 16), "ab")) == pytest.approx({"gbs": 90, "us": 8})
-    path.write_text(json.dumps({"format": "autopar hardware", "version": 3, **fields}))
-    with pytest.raises(ap.AutoparError, match="version 3"):
+    path.write_text(json.dumps({"format": "autopar hardware", "version": 4, **fields}))
+    with pytest.raises(ap.AutoparError, match="version 4"):
         ap.Hardware.load(path)
 
 

@@ -194,7 +194,7 @@ def test_scanned_layers_are_gathered_one_at_a_time():
     specs = (P(None, "model"), None), P("model")
     step = ap.parallelize(with_adam(loss), GRID, in_specs=specs, strategy="propagate")
     gathers = [c for c in step.plan(state, array(65536, 512)).collectives if c.kind == "all-gather"]
-    assert [c.times for c in gathers] == [16, 16]
+    assert [c.times for c in gathers] == [17, 17]  # with the one that is prefetched in vain
 
 
 def test_an_axis_that_crosses_hosts_is_dearer():

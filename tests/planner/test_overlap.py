@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import autopar as ap
 from autopar.api import request
 from autopar.cost import flags
 from autopar.planner import plan as planner
-from autopar.schedule import prefetch
+from autopar.schedule import gradients, prefetch
 from autopar.schedule.ir import Barrier, is_heavy, map_blocks, moves_of, regions_of
 from autopar.schedule.printing import format_schedule
 from autopar.schedule.verifier import verify
@@ -64,7 +65,8 @@ STACK = P(None, "d")
 
 @pytest.fixture(autouse=True)
 def _small_weights_count(monkeypatch):
-    monkeypatch.setattr(prefetch, "_LEAST_BYTES", 4 * WIDTH * WIDTH)
+    for module in (prefetch, gradients):
+        monkeypatch.setattr(module, "LEAST_BYTES", 4 * WIDTH * WIDTH)
 
 
 @pytest.fixture(autouse=True)
@@ -152,11 +154,34 @@ def test_prefetch_is_counted_and_shown():
     plan, plain = step.plan(*args), fsdp(scanned(), hardware="cpu").plan(*args)
     assert prefetched(plan)[0] == 2, "the two matmuls that read the layer's input"
     assert not prefetched(plain)
-    assert fsdp(scanned(), strategy="propagate").plan(*args).wire_bytes == plain.wire_bytes
+    assert fsdp(scanned(), strategy="propagate").plan(*args).wire_bytes == plan.wire_bytes
     extra = sum(prefetched(plan)) * 4 * WIDTH * WIDTH * 7 // 8
     assert plan.wire_bytes == plain.wire_bytes + extra
     assert sum(collective.bytes for collective in plan.collectives) == plan.wire_bytes
     assert "an iteration early: all-gather[d]" in format_schedule(plan._schedule)
+
+
+def test_each_gradient_of_a_layer_is_sent_before_the_next_one():
+    args = arguments(3)  # too few layers to prefetch, during which gradients are left to XLA
+    step = fsdp(scanned())
+    backward = bodies(step.plan(*args))[-1].body
+    sent = [x for x in backward if moves_of(x) and x.step.kind == "reduce-scatter"]
+    barriers = [x for x in backward if isinstance(x, Barrier)]
+    assert len(sent) == 3
+    for first, second in itertools.pairwise(sent):
+        assert any(first.outputs[0] in x.inputs and second.inputs[0] in x.outputs for x in barriers)
+    assert_right(step, scanned(), args)
+
+
+def test_xla_is_told_the_real_limit_on_memory(monkeypatch):
+    def percent(share, **options):
+        monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", share)
+        given = options_on(AbstractMesh((8,), ("d",)), hardware="h100", **options)
+        return given["xla_gpu_memory_limit_slop_factor"]
+
+    assert percent("0.92") == pytest.approx(100 * 0.92 / 0.8, abs=1)
+    assert percent("0.75") == pytest.approx(100 * 0.75 / 0.8, abs=1)
+    assert percent("0.92", memory_limit="32GiB") == pytest.approx(100 * 32 / 79.6 / 0.8, abs=1.5)
 
 
 def test_prefetch_yields_to_the_memory_limit():
@@ -200,7 +225,7 @@ def test_a_plan_that_saves_memory_leaves_a_matmul_for_each_gather_to_hide_behind
     assert_right(step, unrolled, args)
 
 
-def tensor_and_sequence_parallel(hardware, mesh):
+def tensor_and_sequence_parallel(hardware, mesh, **options):
     def loss(weights, x):
         def block(x, w):
             hidden = jnp.tanh(x @ w[0])
@@ -210,7 +235,7 @@ def tensor_and_sequence_parallel(hardware, mesh):
 
     axes = mesh.axis_names
     specs = (P(None, None, axes), P(None, axes)), P(None, axes)
-    return ap.parallelize(jax.value_and_grad(loss), mesh, specs, hardware=hardware)
+    return ap.parallelize(jax.value_and_grad(loss), mesh, specs, hardware=hardware, **options)
 
 
 def rings(plan):
@@ -220,10 +245,10 @@ def rings(plan):
 def test_a_collective_matmul_is_taken_only_where_it_pays(monkeypatch):
     monkeypatch.setattr(planner, "SPEEDUPS", ())  # sub-axes would leave less to hide
 
-    def plan(tokens, hardware="h100"):
+    def plan(tokens, hardware="h100", **options):
         shapes = (2, 8192, 32768), (2, 32768, 8192), (2, tokens, 8192)
         up, down, x = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
-        step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)))
+        step = tensor_and_sequence_parallel(hardware, AbstractMesh((8,), ("d",)), **options)
         return step.plan((up, down), x)
 
     large = plan(16384)
@@ -231,6 +256,7 @@ def test_a_collective_matmul_is_taken_only_where_it_pays(monkeypatch):
     assert "ring reduce-scatter[d]" in format_schedule(large._schedule)
     assert sum(collective.bytes for collective in large.collectives) == large.wire_bytes
     assert not rings(plan(64))
+    assert not rings(plan(16384, strategy="propagate"))
     serial = plan(16384, dataclasses.replace(ap.Hardware.preset("h100"), overlap=0))
     assert not rings(serial)
     assert large.step_seconds < serial.step_seconds and large.wire_bytes == serial.wire_bytes

@@ -31,7 +31,7 @@ def test_a_tight_limit_takes_few_evaluations_and_only_the_winner_is_verified(mon
     verified = counted(monkeypatch, verifier, "_Verifier")
     model = Scanned(80, 8192, 28672, 64, 8, 128256, batch=64, seq=8192)
     found = plan(train_step(), model.abstract_arguments(), (8, 8), donate_argnums=0)
-    assert found.recomputed and len(priced) <= 4 and len(verified) == 1
+    assert found.recomputed and len(priced) <= 6 and len(verified) == 1
 
 
 def test_chunks_that_fail_in_one_layer_are_not_tried_in_the_others(monkeypatch):

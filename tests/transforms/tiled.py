@@ -71,7 +71,7 @@ class Case:
         machine = Machine(ap.Hardware.preset("h100"), self.mesh)
         with planning_progress() as progress:
             return find_plan(
-                self.graph, machine, Goal(strategy, Budget(np.inf, False), False), progress
+                self.graph, machine, Goal(strategy, Budget(np.inf, False, False), False), progress
             )
 
     @functools.cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,6 +20,7 @@ from autopar.ir.numbering import numbered_ops, numbers_of
 from autopar.ir.program import Op, Program, Value
 from autopar.spmd.graph import Graph
 from autopar.transforms.remat.segments import Layer, find_layers
+from autopar.transforms.remat.split import SplitLayers
 
 _UNCUTTABLE = 2**30  # SciPy's capacities have 32 bits
 
@@ -37,11 +38,21 @@ class _Cut(NamedTuple):
     kept_bytes: int
 
 
+class _Refused(NamedTuple):
+    layer: Layer
+    room: float  # as a share of what it needs
+    seconds: float  # of the policy until then
+    saves: float
+
+    def seconds_with(self, share: float) -> float:
+        return self.seconds - share * self.saves
+
+
 class Policies:
     """From keeping the least to keeping every costly result."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        self._seconds = _costly_seconds(graph, machine)
+        self._seconds = op_seconds(graph, machine)
         self._numbers = numbers_of(numbered_ops(graph.program))
         self.within = functools.cache(self._within)
         self._cuts: dict[Hashable, _Cut] = {}
@@ -50,16 +61,13 @@ class Policies:
         savings = {}
         for layer in find_layers(graph):
             self._forms[layer] = forms.setdefault(_form(layer), len(forms))
-            plain = layer.copies * sum(x.nbytes for x in layer.residuals if x not in layer.free)
-            savings[layer] = plain - self._cut(layer, frozenset()).kept_bytes
-        self.saved_bytes = sum(saving for saving in savings.values() if saving > 0)
+            savings[layer] = _residual_bytes(layer) - self._cut(layer, frozenset()).kept_bytes
+        saved = sum(saving for saving in savings.values() if saving > 0)
         by_form: Counter[int] = Counter()
         for layer, saving in savings.items():
             by_form[self._forms[layer]] += saving
         self.layers = [
-            x
-            for x in savings
-            if by_form[self._forms[x]] > thresholds.LEAST_REMAT_SAVING * self.saved_bytes
+            x for x in savings if by_form[self._forms[x]] > thresholds.LEAST_REMAT_SAVING * saved
         ]
         # In a tie the later layers keep more, since theirs is freed first.
         offers = [
@@ -86,16 +94,57 @@ class Policies:
         rates = [rate for rate, _, _ in self._offers if 0 < rate < math.inf]
         return float(np.median(rates)) if rates else 0.0
 
+    @property
+    def as_written(self) -> Policy:
+        return Policy((), sum(map(_residual_bytes, self.layers)), 0.0)
+
+    def for_time(self, gathers_again: bool) -> Policy:
+        """A scan writes each residual to a stack and reads it back, which takes longer than to
+        compute an elementwise op again within the kernel that reads it.
+
+        Unless it `gathers_again`, what follows from the weights alone is kept.
+        """
+        return self._policy(
+            {
+                layer: frozenset((*self._costly(layer), *(() if gathers_again else _casts(layer))))
+                for layer in self.layers
+                if layer.scans
+            }
+        )
+
+    def split(self, budget: float) -> SplitLayers | None:
+        """The last layers of a scan, if they have room for a result that not all have room for."""
+        _, refused = self._filled(budget)
+        if not refused or not (scans := refused.layer.scans):
+            return None
+        layer = refused.layer
+        last = math.floor(layer.copies * refused.room)
+        gain = self.within(budget).seconds - refused.seconds_with(last / layer.copies)
+        forward = layer.runs * sum(self._seconds.get(op, 0.0) for op in layer.ops)
+        is_worth = last and gain > thresholds.SPLIT_GAIN * forward
+        return SplitLayers(self._numbers[scans.forward.op], last) if is_worth else None
+
     def _within(self, budget: float) -> Policy:
         """The quickest that keeps at most so many bytes, or else the one that keeps the least."""
-        kept = dict.fromkeys(self.layers, frozenset[int]())
+        return self._policy(self._filled(budget)[0])
+
+    def _filled(self, budget: float) -> tuple[dict[Layer, frozenset[int]], _Refused | None]:
+        """The ops that each layer keeps, and the best offer that there was no room for."""
+        kept, refused = dict.fromkeys(self.layers, frozenset[int]()), None
         total = sum(self._cut(layer, ops).kept_bytes for layer, ops in kept.items())
         for _, layer, at in self._offers:
             before, after = (self._cut(layer, ops) for ops in (kept[layer], kept[layer] | {at}))
-            more = after.kept_bytes - before.kept_bytes
-            if more <= max(budget - total, 0):
+            more, room = after.kept_bytes - before.kept_bytes, max(budget - total, 0)
+            if more <= room:
                 kept[layer], total = kept[layer] | {at}, total + more
+            elif not refused:
+                saved = self._time(layer, before) - self._time(layer, after)
+                refused = _Refused(layer, room / more, self._policy(kept).seconds, saved)
+        return kept, refused
+
+    def _policy(self, kept: Mapping[Layer, frozenset[int]]) -> Policy:
         cuts = {layer: self._cut(layer, ops) for layer, ops in kept.items()}
+        total = sum(cut.kept_bytes for cut in cuts.values())
         ops = (layer.ops[at] for layer, cut in cuts.items() for at in cut.recomputed)
         numbers = (self._numbers[op] for op in ops if op in self._numbers)
         seconds = sum(self._time(layer, cut) for layer, cut in cuts.items())
@@ -131,13 +180,31 @@ def policies_of(graph: Graph, machine: Machine) -> Policies:
     return cast(Policies, graph.analyses[Policies, machine.hardware])
 
 
-def _costly_seconds(graph: Graph, machine: Machine) -> dict[Op, float]:
-    """The time on one device of each heavy op, and of each op that has some in its regions."""
-    seconds = {
-        node.op: whole_seconds(node, machine) for node in graph.nodes if node.signature.flops
-    }
+def op_seconds(graph: Graph, machine: Machine) -> dict[Op, float]:
+    """The time on one device of each op that needs a kernel of its own or draws random bits, and
+    of each op that has some in its regions."""
+    seconds, by_kind = {}, dict[int, float]()
+    for op, node in graph.node_of.items():
+        if node.traits.scratch or not node.traits.fuses:
+            if node.kind not in by_kind:
+                by_kind[node.kind] = whole_seconds(node, machine)
+            seconds[op] = by_kind[node.kind]
     around = (op for op in graph.program.walk() if op.regions)
     return seconds | {op: sum(seconds.get(x, 0.0) for x in op.walk()) for op in around}
+
+
+def _residual_bytes(layer: Layer) -> int:
+    return layer.copies * sum(x.nbytes for x in layer.residuals if x not in layer.free)
+
+
+def _casts(layer: Layer) -> Iterator[int]:
+    """The ops of a scan's body that work on its weights alone."""
+    assert layer.scans
+    weights = set(layer.scans.forward.inputs.xs)
+    for at, op in enumerate(layer.ops):
+        if (arrays := [x for x in op.operands if x.ndim]) and weights.issuperset(arrays):
+            weights.update(op.results)
+            yield at
 
 
 def _form(layer: Layer) -> Hashable:

@@ -8,6 +8,7 @@ from typing import Any
 
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scan import Inputs, Scan
+from autopar.ir.transform import barrier
 from autopar.spmd.graph import Graph
 from autopar.transforms.remat.segments import find_layers
 from autopar.traversal import reachable
@@ -111,11 +112,10 @@ def _rewrite_unrolled(block: Program, repeats: Sequence[_Repeat], graph: Graph) 
         needed = dict.fromkeys(x for op in repeat.ops for x in op.operands if x not in repeat.made)
         gradients = [value for value in recent if last_read.get(value, -1) >= at]
         given = [*needed, *(passed.get(value, value) for value in gradients)]
-        barrier = Op("optimization_barrier", given, [x.like() for x in given], {}, reader.origin)
-        ops.append(barrier)
-        operands[repeat] = dict(zip(needed, barrier.results, strict=False))
+        ops.append(barrier(given, reader.origin))
+        operands[repeat] = dict(zip(needed, ops[-1].results, strict=False))
         newest.update(operands[repeat])
-        passed.update(zip(gradients, barrier.results[len(needed) :], strict=True))
+        passed.update(zip(gradients, ops[-1].results[len(needed) :], strict=True))
         recent.clear()
 
     for at, op in enumerate(block.ops):
