@@ -36,7 +36,7 @@ test-compilers: $(VENV)-compilers/installed
 	$(COMPILERS) -m pytest -n 2 -rs -m compilers tests/compilers $(ARGS)
 
 bench-compilers: $(VENV)-compilers/installed
-	$(COMPILERS) -m benchmarks $(or $(ARGS),fit pods)
+	$(COMPILERS) -m benchmarks $(or $(ARGS),gpus)
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .

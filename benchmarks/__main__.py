@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from autopar.selftest.decoder import ALL
-from benchmarks import fit, forecasts, packing, pipelines, planning, pods, small, steps
+from benchmarks import fit, forecasts, gpus, packing, pipelines, planning, pods, small, steps
 
 BENCHMARKS = {
     "plan-speed": planning.speed,
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "dispatch": small.dispatch,
     "plan-quality": planning.quality,
     "forecasts": lambda _: forecasts.accuracy(),
+    "gpus": gpus.against_recipes,
     "fit": fit.qwen2_vl_on_pods,
     "pods": pods.against_recipes,
     "pipelines": pipelines.chosen_by_the_planner,

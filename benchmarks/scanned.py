@@ -23,12 +23,17 @@ class Scanned(Decoder):
         return jax.tree.map(make, named | {"layers": stacked})
 
 
+def is_attention(primitive: Any, *_: Any, **__: Any) -> bool:
+    return bool(primitive.name == "flash_attention")
+
+
 def train_step(
     constrain: Constrain = lambda x, dims: x,
     attend: Callable[..., Array] = lambda *qkv: ap.ops.flash_attention(*qkv, causal=True),
     keep: tuple[str, ...] | None = None,
 ) -> Callable[..., Any]:
-    """With `keep`, a layer is a jax.checkpoint that saves the products with the weights named."""
+    """With `keep`, a layer is a jax.checkpoint that saves the products with the weights named,
+    and autopar's attention op if "attention" is."""
 
     def product(x: Array, w: Any, name: str, dims: str) -> Array:
         y = jnp.tensordot(x, w[name].astype(x.dtype), x.ndim - 2)
@@ -54,7 +59,10 @@ def train_step(
         return x, None
 
     if keep is not None:
-        policy = jax.checkpoint_policies.save_only_these_names(*keep)
+        policies = jax.checkpoint_policies
+        policy = policies.save_only_these_names(*keep)
+        if "attention" in keep:
+            policy = policies.save_from_both_policies(policy, is_attention)
         layer = jax.checkpoint(layer, policy=policy, prevent_cse=False)
 
     def loss(weights: Any, ids: Array, targets: Array) -> Array:

@@ -82,9 +82,15 @@ def compare(step: Parallelized, args: Sequence[Any]) -> Comparison:
         if error.error_code_string != "RESOURCE_EXHAUSTED":
             raise
         return Comparison(plan, refusal=str(error).partition("\n")[0])
-    memory: Any = compiled.memory_analysis()
     sent = _by_kind(compiled_collectives(compiled.as_text() or ""))
-    return Comparison(plan, int(memory.peak_memory_in_bytes), sent)
+    return Comparison(plan, peak_bytes(compiled, plan.hardware.platform), sent)
+
+
+def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
+    """On one device. XLA's own figure for a GPU has the arguments in the host's memory too."""
+    memory: Any = compiled.memory_analysis()
+    on_host = memory.host_argument_size_in_bytes if platform in ("cuda", "rocm") else 0
+    return int(memory.peak_memory_in_bytes - on_host)
 
 
 def _by_kind(collectives: Iterable[Any]) -> dict[str, int]:

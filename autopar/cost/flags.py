@@ -100,10 +100,12 @@ def default_flags(
 def _memory_flags(hardware: Hardware, limit: float, usage: Usage) -> dict[str, Any]:
     """XLA has a limit of its own, above which it stops overlapping.
 
-    That is a percentage of what the arguments and results leave of 80% of the GPU.
+    That is a percentage of what the arguments and results leave of 80% of the GPU, and it
+    counts the arguments in the host's memory too.
     """
     whole, ends = hardware.memory_bytes / gpu_share(), usage.arguments + usage.results
-    room, assumed = max(min(limit, whole), usage.peak) - ends, _ASSUMED_SHARE * whole - ends
+    room = max(min(limit, whole), usage.peak) - ends
+    assumed = _ASSUMED_SHARE * whole - ends - usage.offloaded.state
     if not 0 < assumed < math.inf:
         return {}
     return {"xla_gpu_memory_limit_slop_factor": min(math.ceil(100 * room / assumed), _MOST_PERCENT)}

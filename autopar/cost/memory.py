@@ -106,11 +106,12 @@ def _on_host(schedule: Schedule, in_place: Mapping[Buffer, Buffer]) -> Offloaded
     runs = (each for each, _ in schedule.walk() if isinstance(each, Run) and not aliases(each))
     made = (buffer for run in runs for buffer in run.outputs if buffer.value.on_host)
     given = (buffer for buffer in schedule.root.inputs if buffer.value.on_host)
-    replacing = {buffer.value for buffer in in_place}
-    parts = given, (buffer for buffer in made if buffer.value not in replacing)
-    return Offloaded(
-        *(sum(local_bytes(b.value, b.layout, schedule.mesh) for b in x) for x in parts)
+    replacing = (buffer for buffer in in_place if buffer.value.on_host)
+    state, results, twice = (
+        sum(local_bytes(b.value, b.layout, schedule.mesh) for b in part)
+        for part in (given, made, replacing)
     )
+    return Offloaded(state, max(results - twice, 0))
 
 
 class _Model:
@@ -127,7 +128,8 @@ class _Model:
         """One block, less its inputs, which its caller holds."""
         fusion = Fusion(block, self.size, self.compiler.fuses_into)
         free = {*fusion.stored(in_place), *self._updates(block)}
-        order = fusion.in_order(free)
+        overlaps = self.compiler.hides_latency and self.schedule.mesh.devices > 1
+        order = fusion.in_order(free, overlaps)
         if self.compiler.puts_off_gradients and not self.schedule.graph.saves_memory:
             order = with_gradients_last(order)
         if not order:

@@ -23,7 +23,7 @@ from autopar.spmd.site import Site
 _FULL = (lax.Precision.HIGHEST, lax.DotAlgorithmPreset.F32_F32_F32)
 # A product too thin for the matrix unit runs on the vector unit, at about this share of the rate.
 _VECTOR_SHARE = 1 / 64
-STACK_PASSES = 3  # over a row of a stack: XLA copies it in, and it is read again later
+_STACK_PASSES = 3  # over a row of a stack: XLA copies it in, and it is read again later
 
 
 def copied_share(step: Step, mesh: MeshShape) -> float:
@@ -58,7 +58,7 @@ def _stack_bytes(node: Node, placement: Placement, mesh: MeshShape) -> int:
     op = node.op
     if not op.results or op.results[0].ndim <= op.operands[0].ndim or op.results[0].on_host:
         return 0
-    return (1 if op.origin.backward else STACK_PASSES) * made_bytes(node, placement, mesh)
+    return (1 if op.origin.backward else _STACK_PASSES) * made_bytes(node, placement, mesh)
 
 
 def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float:
@@ -76,7 +76,7 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         return 0.0
     if traits.writes_row:  # a sum is read and written
         row = local_bytes(node.op.operands[1], placement.operands[1], mesh)
-        return machine.compute_seconds(0, (2 if traits.addends else STACK_PASSES) * row)
+        return machine.compute_seconds(0, (2 if traits.addends else _STACK_PASSES) * row)
     if traits.fuses:
         # A fused kernel reads and writes once for all its ops, of which it has about four.
         return machine.compute_seconds(0, 2 * made_bytes(node, placement, mesh) / 4)

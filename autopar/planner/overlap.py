@@ -16,14 +16,15 @@ from autopar.schedule.rings import possible_rings, with_rings
 
 
 def _prefetch(plan: Priced, limit: float) -> Priced:
-    """It holds more and changes no layout, so it gets only the memory that is left over.
+    """It holds more and changes no layout, so it gets only the memory that is left over, and half
+    of the margin.
 
     It also gathers once more, which gains nothing if the links are full already.
     """
     ties = plan.machine.hardware.compiler.fuses_into < Fuses.MATMULS
     early = with_prefetch(plan.schedule, ties)
     new = Priced(early, plan.objective)
-    if early is plan.schedule or new.held > limit:
+    if early is plan.schedule or (new.held + new.usage.peak) / 2 > limit:
         return plan
     return new if new.totals.communication_seconds < plan.seconds else plan
 

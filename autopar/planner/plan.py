@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from autopar import thresholds
 from autopar.cost.machine import Machine
-from autopar.cost.prices import STACK_PASSES
+from autopar.cost.prices import compute_seconds
 from autopar.layouts.mesh import Axes
 from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
 from autopar.planner.layouts.conflicts import conflicting_axes
@@ -143,8 +143,12 @@ def _with_lean_stacks(planner: Evaluator, plan: Solution, budget: Budget) -> Sol
     config, machine = plan.config, plan.machine
     if not (budget.recompute and machine.compiler.is_bound_by_memory):
         return plan
-    stacking = machine.compute_seconds(0, STACK_PASSES * plan.usage.stacks)
-    if not (config.stages or is_gain(plan.seconds - stacking, plan.seconds)):
+    stacking = sum(
+        node.iterations * compute_seconds(node, placement, machine)
+        for node, placement in zip(plan.graph.nodes, plan.schedule.placements, strict=True)
+        if (node.role == "port" or node.traits.writes_row) and not node.op.origin.backward
+    )
+    if not is_gain(plan.seconds - stacking, plan.seconds):
         return plan
     policies, chosen = policies_of(planner.transformed(config.before_residuals), machine), plan
     for gathers_again in (True, False):

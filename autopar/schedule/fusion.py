@@ -139,11 +139,11 @@ class Fusion:
             else:
                 yield reader
 
-    def in_order(self, free: Collection[Buffer]) -> list[Kernel]:
+    def in_order(self, free: Collection[Buffer], matmuls_stay: bool) -> list[Kernel]:
         """Program order, but what frees as much as it makes runs as soon as it can.
 
         That updates each weight, and frees its gradient, during the backward pass. Buffers in
-        `free` take no room.
+        `free` take no room. The `matmuls_stay` in place if collectives are to hide behind them.
         """
         users: dict[Buffer, set[int]] = {}
         for index, kernel in enumerate(self.kernels):
@@ -153,6 +153,8 @@ class Fusion:
 
         def is_eager(index: int) -> bool:
             instruction, reads = self.kernels[index]
+            if matmuls_stay and is_heavy(instruction):
+                return False
             made = sum(self.size(b) for b in instruction.outputs if b not in free)
             freed = sum(self.size(b) for b in reads if len(users[b]) == 1 and b not in free)
             return bool(reads) and not missing[index] and made <= freed

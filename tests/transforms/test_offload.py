@@ -149,7 +149,10 @@ def test_the_optimizers_state_stays_on_the_host_under_one_plan():
     state, x = assert_trains_right(step)
     assert (on_host(state[0]), on_host(state[1])) == ({False}, {True})
     assert step.plan(state, x) is plan
-    assert plan.summary()["offloaded_bytes"]["state"] == 2 * 3 * LAYERS * 64 * 64 * 4 / 2
+    assert plan.summary()["offloaded_bytes"] == {
+        "state": 3 * LAYERS * 64 * 64 * 4,
+        "activations": 0,
+    }
     with pytest.raises(ap.AutoparError, match="No plan fits"):
         without_room_for_the_moments(offload=False).plan(*adam_arguments())
 

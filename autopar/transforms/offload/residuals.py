@@ -111,6 +111,9 @@ def _candidates(graph: Graph, machine: Machine, room: Room) -> Iterator[tuple[li
         ]
         if layers[0].scans:
             values.sort(key=lambda stack: -stack.nbytes)
+        elif room.hidden:
+            most = thresholds.LONGEST_COPY * machine.hardware.host_bandwidth * room.ways
+            values = [x for x in values if x.nbytes <= most]
         busy = sum(x.copies * seconds.get(op, 0.0) for x in layers for op in x.ops)
         yield values, rate * busy / graph.mesh.devices if room.hidden else float("inf")
 
