@@ -35,7 +35,6 @@ LEAST_REMAT_SAVING = 0.01  # of all that can be saved: a layer that saves less i
 REMAT_WORK = 1 / 64  # of the bytes that an op makes: its price, so none is repeated for nothing
 SPLIT_GAIN = 0.01  # of a scan's forward pass, for which its last layers get a loop of their own
 LEAST_OFFLOAD = 2**20  # bytes on a device: a smaller copy is bound by its latency
-LONGEST_COPY = 5e-3  # seconds: between unrolled layers XLA hides no more of a copy, however long
 HOST_LINK_SHARE = 0.8  # of a forward pass, in which copies may run. Network cards share that link
 OFFLOAD_ROUNDS = 3  # to find out how much the link has time for
 HIGH_PRICE = 100  # times the usual price of memory, when even the leanest policy does not fit

@@ -12,19 +12,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from autopar.selftest.decoder import ALL
-from benchmarks import fit, forecasts, gpus, packing, pipelines, planning, pods, small, steps
+from benchmarks import forecasts, gpus, packing, pipelines, planning, pods, small, steps
 
 BENCHMARKS = {
     "plan-speed": planning.speed,
     "recipes": steps.recipes,
-    "qwen": steps.qwen2_vl,
     "packing": packing.against_padded_rows,
     "ops": small.split_ops,
     "dispatch": small.dispatch,
-    "plan-quality": planning.quality,
     "forecasts": lambda _: forecasts.accuracy(),
     "gpus": gpus.against_recipes,
-    "fit": fit.qwen2_vl_on_pods,
     "pods": pods.against_recipes,
     "pipelines": pipelines.chosen_by_the_planner,
     "attention": lambda _: subprocess.run(

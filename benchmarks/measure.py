@@ -1,36 +1,15 @@
-"""Measures compiled programs, and prints Markdown tables."""
+"""Times train steps, and prints Markdown tables."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from autopar.compiled.hlo import compiled_bytes
 from autopar.selftest.timing import Trainer
-
-# Makes XLA for CPU keep barriers and schedule for memory, as it does for accelerators.
-LEAN = {
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
-
-
-class Size(NamedTuple):
-    sent: int
-    held: int
-    flops: float
-
-
-def compiled_size(step: Any, args: Any) -> Size:
-    compiled = step.lower(*args).compile(LEAN if jax.default_backend() == "cpu" else None)
-    memory = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    flops = compiled.cost_analysis()["flops"]
-    return Size(compiled_bytes(compiled.as_text()), held - memory.alias_size_in_bytes, flops)
 
 
 class Training(Trainer):

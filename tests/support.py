@@ -8,7 +8,12 @@ import pytest
 from jax.sharding import Mesh
 
 from autopar.compiled.hlo import compiled_bytes
-from benchmarks.measure import LEAN
+
+# Makes XLA for CPU keep barriers and schedule for memory, as it does for accelerators.
+LEAN = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 
 
 def make_mesh(**sizes):

@@ -100,11 +100,11 @@ def default_flags(
 def _memory_flags(hardware: Hardware, limit: float, usage: Usage) -> dict[str, Any]:
     """XLA has a limit of its own, above which it stops overlapping.
 
-    That is a percentage of what the arguments and results leave of 80% of the GPU, and it
-    counts the arguments in the host's memory too.
+    That is a percentage of what the arguments and results leave of 80% of the GPU. It counts
+    what is in the host's memory too.
     """
     whole, ends = hardware.memory_bytes / gpu_share(), usage.arguments + usage.results
-    room = max(min(limit, whole), usage.peak) - ends
+    room = max(min(limit, whole), usage.peak) - ends + usage.offloaded.activations
     assumed = _ASSUMED_SHARE * whole - ends - usage.offloaded.state
     if not 0 < assumed < math.inf:
         return {}

@@ -260,13 +260,17 @@ class _Fitter:
             return tried[keeping]
 
         def spare(tried: _Attempt) -> float:
-            return tried.keeping.kept_bytes + (limit - tried.solution.held) / rate
+            """After a miss it aims as far below the limit, since a second miss costs a try."""
+            room = limit - tried.solution.held
+            return tried.keeping.kept_bytes + min(room, 2 * room) / rate
 
         # A guess from an earlier plan's peak saves starting from the policy that keeps the least.
         found, ceiling = attempt(self._guess(config, policies, leader) / rate), math.inf
         if leader and leader.solution.held <= limit and not found.may_gain(leader.solution, 0):
             return found
         if found.solution.held > limit and found.keeping != residuals.within(0):
+            ceiling, found = found.keeping.kept_bytes - 1, attempt(spare(found))
+        if found.solution.held > limit >= found.solution.usage.peak:  # short of its margin alone
             ceiling, found = found.keeping.kept_bytes - 1, attempt(spare(found))
         if found.solution.held > limit or found.is_far_from(self.quickest):
             guessed, found = found, attempt(0)

@@ -6,9 +6,11 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
+from autopar.compiled.comparison import peak_bytes
 from autopar.compiled.hlo import Module, compiled_collectives
 from autopar.selftest.decoder import RECIPES
 from benchmarks import scanned
+from benchmarks.gpu_replay import HOST_BYTES, replay
 
 pytestmark = [
     pytest.mark.compilers,
@@ -56,6 +58,18 @@ def test_on_an_h100_every_large_collective_of_a_layer_has_work_to_hide_behind():
     assert len(forward) >= 5
     assert any(name.startswith("reduce-scatter") for name in backward)
     assert [name for name, is_hidden in (forward | backward).items() if not is_hidden] == []
+
+
+def test_on_an_h100_offloaded_residuals_and_state_leave_the_gpu_and_hold_up_only_the_update():
+    model = scanned.Scanned(8, 8192, 28672, heads=64, kv_heads=8, vocab=8192, batch=8, seq=8192)
+    mesh, args = ap.offline_mesh({"data": 8}, "h100"), model.abstract_arguments()
+    for limit, kind in (("26GiB", "activations"), ("13GiB", "state")):
+        step = ap.parallelize(scanned.train_step(), mesh, memory_limit=limit, donate_argnums=0)
+        plan, compiled = step.plan(*args), step.lower(*args).compile()
+        offloaded, spent = plan.summary()["offloaded_bytes"], replay(compiled.as_text())
+        assert offloaded[kind] > 2**30
+        assert plan.peak_bytes == pytest.approx(peak_bytes(compiled, "cuda"), rel=0.1)
+        assert spent["waiting"] < 0.05 * spent.total() + 2 * offloaded["state"] / HOST_BYTES
 
 
 @pytest.mark.parametrize(("hardware", "devices"), [("v5p", 64), ("v6e", 16), ("tpu7x", 16)])

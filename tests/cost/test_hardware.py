@@ -6,11 +6,12 @@ import math
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import pytest
 from jax.sharding import AbstractMesh
 
 import autopar as ap
-from autopar.cost import calibration, presets, torus
+from autopar.cost import calibration, host, presets, torus
 from autopar.cost.attained import IN_FULL
 from autopar.cost.machine import Machine
 from autopar.exchange.transfer import transfer
@@ -151,3 +152,35 @@ def test_calibrated_rates_come_back_from_the_model():
 
 def test_the_manual_lists_the_presets():
     assert presets.as_markdown() in (ROOT / "docs" / "planning.md").read_text()
+
+
+def test_a_file_of_the_second_version_gets_its_platforms_link_to_the_host(tmp_path):
+    h100, path = ap.Hardware.preset("h100"), tmp_path / "old.json"
+    fields = {name: x for name, x in h100.to_json().items() if not name.startswith("host_")}
+    path.write_text(json.dumps({"format": "autopar hardware", "version": 2, **fields}))
+    assert ap.Hardware.load(path) == h100 and h100.host_bandwidth > 0
+
+
+def test_the_hosts_memory_is_the_least_of_its_own_and_its_groups_limits(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    monkeypatch.setattr(host, "_GROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "own")
+    assert host.host_memory_bytes() > 4096
+    (tmp_path / "job" / "memory.max").write_text("4096\n")
+    assert host.host_memory_bytes() == 4096
+
+
+def test_xlas_limit_on_pinned_memory_is_the_presets(monkeypatch):
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "200")
+    assert ap.Hardware.preset("h100").host_memory_bytes == 200 * 2**30
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "lots")
+    with pytest.raises(ap.AutoparError, match="must be a whole number"):
+        ap.Hardware.preset("h100")
+
+
+def test_copies_to_the_host_can_be_timed():
+    mesh = jax.make_mesh((2,), ("link",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    small = calibration.Workload(8, "float32", 1024, 1024, 1)
+    assert 0 < calibration.host_bandwidth(mesh, small) < math.inf

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from autopar import AutoparError, training
+from autopar import AutoparError, thresholds, training
 from autopar.cli.main import main
 from autopar.models import qwen2_vl as qwen
 from autopar.training.corpus import Corpus, survey
@@ -92,6 +92,17 @@ def test_a_non_finite_loss_stops_the_run_and_saves_nothing(job):
     with pytest.raises(AutoparError, match="loss of step 1 is non-finite"):
         training.finetune(job, make_mesh(data=1))
     assert not saved_steps(job) and not metrics(job)
+
+
+@pytest.mark.long
+def test_a_run_whose_optimizer_state_is_on_the_host_trains_and_resumes(job, monkeypatch):
+    monkeypatch.setattr(thresholds, "LEAST_OFFLOAD", 1024)
+    job, mesh = replace(job, hardware="h100", memory_limit="min"), make_mesh(data=1, model=2)
+    plan = training.dry_run(job, mesh).plan
+    assert plan.summary()["offloaded_bytes"]["state"] > 0
+    training.finetune(replace(job, steps=2), mesh)
+    training.finetune(job, mesh)
+    np.testing.assert_allclose(losses(job), plain_losses(job, 4), rtol=1e-3)
 
 
 @pytest.mark.long

@@ -72,8 +72,15 @@ def assert_close(got, wanted):
 LOSSES = {
     "scanned": scanned,
     "reversed": functools.partial(scanned, reverse=True, unroll=3),
-    "unrolled": unrolled,
 }
+
+
+def test_residuals_of_unrolled_layers_go_to_the_host_if_nothing_else_fits():
+    fn, args = jax.value_and_grad(unrolled), arguments()
+    assert "offload" not in names(limited(fn, args, 0.5).plan(*args))
+    step = limited(fn, args, 0.5, recompute=False)
+    assert "offload" in names(step.plan(*args))
+    assert_close(step(*args), jax.jit(fn)(*args))
 
 
 @pytest.mark.parametrize("name", LOSSES)
@@ -88,7 +95,7 @@ def test_residuals_go_to_the_host_rather_than_be_computed_again(name):
     assert_close(step(*args), jax.jit(fn)(*args))
 
 
-@pytest.mark.parametrize("name", ["scanned", "reversed"])
+@pytest.mark.parametrize("name", LOSSES)
 def test_the_last_layers_keep_what_not_all_have_room_for(name, tmp_path):
     fn, args = jax.value_and_grad(LOSSES[name]), arguments()
     steps = [limited(fn, args, share, NO_HOST) for share in (0.36, 0.4, 0.44)]
@@ -203,3 +210,11 @@ def test_propagation_keeps_the_planners_recomputation_and_offloading():
     ordered = ap.parallelize(train_step(), mesh, specs, strategy="propagate", **options).plan(*args)
     assert "FSDP" in ordered.strategy_name and "offload" in names(ordered)
     assert ordered.step_seconds < 1.03 * auto.step_seconds
+
+
+def test_a_step_that_offloads_lowers_for_tpus():
+    model = Scanned(16, 4096, 14336, 32, 8, 32768, batch=32, seq=8192)
+    args, mesh = model.abstract_arguments(), AbstractMesh((16,), ("d",))
+    step = ap.parallelize(train_step(), mesh, hardware="v5e", donate_argnums=0)
+    assert "offload" in names(step.plan(*args))
+    assert "pinned_host" in step.lower(*args).as_text()

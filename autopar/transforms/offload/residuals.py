@@ -111,9 +111,8 @@ def _candidates(graph: Graph, machine: Machine, room: Room) -> Iterator[tuple[li
         ]
         if layers[0].scans:
             values.sort(key=lambda stack: -stack.nbytes)
-        elif room.hidden:
-            most = thresholds.LONGEST_COPY * machine.hardware.host_bandwidth * room.ways
-            values = [x for x in values if x.nbytes <= most]
+        elif room.hidden:  # XLA gives each copy a few milliseconds of work, however long it takes
+            continue
         busy = sum(x.copies * seconds.get(op, 0.0) for x in layers for op in x.ops)
         yield values, rate * busy / graph.mesh.devices if room.hidden else float("inf")
 
@@ -125,7 +124,7 @@ def _offload_stacks(
 
     So row i on the host is from layer i - 1, and the last layer's never leave the device.
     """
-    rows = dict(forward.made.ys)
+    rows, carries_before = dict(forward.made.ys), len(forward.inputs.carries)
     for stack in stacks:
         row, origin = rows[stack], (rows[stack].producer or forward.op).origin
         zeros = functools.partial(jnp.zeros, row.shape, row.dtype)
@@ -146,8 +145,22 @@ def _offload_stacks(
         backward.rewire(Inputs(consts, carries, xs), backward.made.ys)
         backward.body.ops.insert(0, fetch)
         edit(backward.body, lambda *_: None, Builder(out.mesh), renamed)
+    if carries_before:
+        _first_of_all(forward, carries_before, Builder(out.mesh))
     at = block.ops.index(forward.op)
     block.ops[at:at] = out.ops
+
+
+def _first_of_all(scan: Scan, others: int, out: Builder) -> None:
+    """Makes the layer wait for the carries after the first `others`, which are to be sent.
+
+    XLA copies each before it is sent, and would put that copy just ahead of the next value.
+    """
+    body, carries = scan.body, scan.inputs.carries
+    tied = [max(carries[:others], key=lambda x: x.nbytes), *carries[others:]]
+    gate = barrier(tied, scan.op.origin)
+    edit(body, lambda *_: None, out, Replacements(zip(tied, gate.results, strict=True)))
+    body.ops.insert(0, gate)
 
 
 def _offload_values(

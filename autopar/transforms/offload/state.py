@@ -56,11 +56,11 @@ class OffloadState(Transform):
             program.inputs[at] = dataclasses.replace(value, on_host=True)
             fetches.append(memory.transfer(program.inputs[at], False, Origin()))
             new[value] = fetches[-1].results[0]
-        inputs, program.ops = program.inputs, [*fetches, *program.ops]
+        program.ops[:0] = fetches
         edit(program, lambda *_: None, Builder(graph.mesh), new)
         memory.place_results(program, results)
         _fetch_in_turn(program, _late_fetches(program), Builder(graph.mesh))
-        return graph.with_program(Program(inputs, program.ops, program.outputs))
+        return graph.with_program(program)
 
 
 def _end_of_backward(program: Program) -> int:
@@ -105,9 +105,7 @@ def _fetch_in_turn(program: Program, fetches: Collection[Op], out: Builder) -> N
         op.operands = [new[x] for x in op.operands]
         return out.add(op)
 
-    inputs = program.inputs
     edit(program, visit, out, new, order)
-    program.inputs = inputs
 
 
 def _groups(update: Sequence[Op], fetches: Collection[Op]) -> Iterator[list[Op]]:
