@@ -86,4 +86,4 @@ TYPICAL = {"cuda": _HOPPER, "rocm": _HOPPER, "tpu": ATTAINED["v5e"], "cpu": IN_F
 # The chips of those runs, and how the forecasts compare with them all: the median error, and the
 # least and the greatest ratio of forecast to measured time.
 COMPARED = ("a100", "h100", "v4", "v5e", "v5p", "v6e")
-MEDIAN_ERROR, RATIOS = 0.09, (0.6, 1.4)
+MEDIAN_ERROR, RATIOS = 0.06, (0.6, 1.4)

@@ -23,8 +23,8 @@ from autopar.layouts.mesh import AnyMesh
 
 _GPU = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
-    # With one in flight, of two gathers that a matmul could hide, one gets nothing.
-    "xla_gpu_experimental_parallel_collective_overlap_limit": 2,
+    # With fewer in flight, of the collectives that one matmul could hide, some get nothing.
+    "xla_gpu_experimental_parallel_collective_overlap_limit": 3,
     # The plan has chosen what to compute again. And the scheduler takes every asynchronous copy of
     # a stack's row to last milliseconds, so it would hide collectives behind those, not matmuls.
     "xla_disable_hlo_passes": "rematerialization,dynamic-slice-copy-fusion-async-wrapper",
@@ -100,15 +100,19 @@ def default_flags(
 def _memory_flags(hardware: Hardware, limit: float, usage: Usage) -> dict[str, Any]:
     """XLA has a limit of its own, above which it stops overlapping.
 
-    That is a percentage of what the arguments and results leave of 80% of the GPU. It counts
-    what is in the host's memory too.
+    That is a percentage of what the results and all arguments leave of 80% of the GPU.
     """
     whole, ends = hardware.memory_bytes / gpu_share(), usage.arguments + usage.results
-    room = max(min(limit, whole), usage.peak) - ends + usage.offloaded.activations
+    room = max(min(limit, whole), usage.peak) - ends
     assumed = _ASSUMED_SHARE * whole - ends - usage.offloaded.state
     if not 0 < assumed < math.inf:
         return {}
-    return {"xla_gpu_memory_limit_slop_factor": min(math.ceil(100 * room / assumed), _MOST_PERCENT)}
+    percent = min(math.ceil(100 * room / assumed), _MOST_PERCENT)
+    if usage.offloaded.activations and usage.stacks:
+        # It overrates what a loop that offloads holds, and would start the copies late. A loop's
+        # body cannot hold much more for being reordered, and the compiled program is checked.
+        percent = _MOST_PERCENT
+    return {"xla_gpu_memory_limit_slop_factor": percent}
 
 
 def cache_flags() -> dict[str, Any]:

@@ -137,12 +137,12 @@ class _Model:
         buffers = {life.held.buffer: life for life in self._buffers(block, fusion, order, free)}
         if self.compiler.hides_latency:
             buffers |= dict(self._early_gathers(order, buffers))
-            buffers |= dict(self._late_scatters(order, buffers) if is_scanned else ())
+            buffers |= dict(self._late_scatters(block, order, buffers) if is_scanned else ())
         lives = [
             *buffers.values(),
             *self._scratch(order),
             *self._unfused(block, order),
-            *self._prefetched(block, order),
+            *self._prefetched(block, order, buffers),
             *self._hoisted_casts(order),
             *self._copied_state(fusion, order, in_place),
         ]
@@ -223,10 +223,10 @@ class _Model:
                     yield from ((b, lives[b]._replace(first=start)) for b in made)
 
     def _late_scatters(
-        self, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
+        self, block: Block, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
     ) -> Iterator[tuple[Buffer, _Life]]:
         """The loop carries what a reduce-scatter reads, unless the iteration waits for the sum."""
-        awaited: set[Buffer] = set()
+        awaited = {b for each in block.body if isinstance(each, Barrier) for b in each.inputs}
         for instruction, reads in reversed(order):
             is_awaited = not awaited.isdisjoint(instruction.outputs)
             if _is_a("reduce-scatter", instruction) and not is_awaited:
@@ -297,11 +297,16 @@ class _Model:
                 source[made] = next(iter(read), None)
         yield from lives.values()
 
-    def _prefetched(self, block: Block, order: Sequence[Kernel]) -> Iterator[_Life]:
-        """The next iteration's copy, which XLA may start on at any time in this one."""
+    def _prefetched(
+        self, block: Block, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
+    ) -> Iterator[_Life]:
+        """The next iteration's copy. It starts when it may, or takes over this one's memory."""
+        may_start = lives[block.ahead_after].first if block.ahead_after in lives else 0
         for buffer in block.prefetched if block.ahead else ():
-            held = Held(buffer, self.size(buffer), GATHERED, None, None)
-            yield _Life(0, len(order) - 1, held)
+            first = min(may_start, lives[buffer].last + 1) if buffer in lives else 0
+            yield _Life(
+                first, len(order) - 1, Held(buffer, self.size(buffer), GATHERED, None, None)
+            )
 
     def _hoisted_casts(self, order: Sequence[Kernel]) -> Iterator[_Life]:
         """One narrow copy of a stack serves every scan that casts its slices, in both passes."""
