@@ -1,6 +1,6 @@
 """Reference models, written for one device. See docs/models.md."""
 
-from autopar.models import qwen2_5_vl, qwen2_vl, qwen3_vl, text_only  # noqa: F401 (each registers its families)
+from autopar.models import qwen2_5_vl, qwen2_vl, qwen3_moe, qwen3_vl, text_only  # noqa: F401 (each registers its families)
 from autopar.models.common.batch import (
     Sizes,
     abstract_batch,

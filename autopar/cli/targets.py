@@ -20,6 +20,7 @@ from autopar.cost.hardware import resolve_hardware
 from autopar.errors import AutoparError
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.models import qwen2_vl as qwen
+from autopar.models import qwen3_moe
 from autopar.models.common.config import Config
 from autopar.rules import RULES
 from autopar.spmd.rule import RuleTable
@@ -28,6 +29,7 @@ from autopar.training.placement import padded_rows, step_options
 from autopar.training.step import Recipe
 
 _MODEL = "qwen2-vl-"
+_PRESETS = "qwen2-vl-tiny, -2b, -7b or -72b; qwen3[-vl]-30b-a3b or -235b-a22b"
 _MODEL_OPTIONS = ("batch", "seq", "patches", "grad_accum", "lora", "freeze_vision")
 _RECIPE_AXES = ("data", "fsdp", "model")
 _NO_MESH = "Say which mesh, as in --mesh data=4,model=2."
@@ -39,7 +41,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "target",
         metavar="TARGET",
-        help="a model's folder or hub id; qwen2-vl-tiny, -2b, -7b or -72b; or my_script.py:build",
+        help=f"a model's folder or hub id; {_PRESETS}; or my_script.py:build",
     )
     parser.add_argument(
         "--without-rule", action="append", default=[], metavar="OP", help="as if OP had no rule"
@@ -125,11 +127,13 @@ def _model(target: str) -> Config | None:
         return None
     if "/" in name:
         return models.load_config(target)
+    if name in qwen3_moe.PRESETS:
+        return qwen3_moe.preset(name)
     if name.startswith(_MODEL):
         return qwen.preset(name.removeprefix(_MODEL))
     raise AutoparError(
-        f"Unknown target {target!r}. Give a model's folder or hub id; qwen2-vl-tiny, -2b, -7b or "
-        "-72b; or a function as my_script.py:build."
+        f"Unknown target {target!r}. Give a model's folder or hub id; {_PRESETS}; or a function "
+        "as my_script.py:build."
     )
 
 

@@ -66,6 +66,23 @@ class VisionConfig(TowerConfig):
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of experts in place of each layer's MLP."""
+
+    num_experts: int
+    num_experts_per_tok: int
+    moe_intermediate_size: int
+    norm_topk_prob: bool  # whether the shares of a token's experts are scaled to add up to 1
+
+    def __post_init__(self) -> None:
+        if self.num_experts_per_tok > self.num_experts:
+            raise AutoparError(
+                f"num_experts_per_tok ({self.num_experts_per_tok}) must be at most num_experts "
+                f"({self.num_experts})."
+            )
+
+
+@dataclass(frozen=True)
 class TextConfig:
     """The decoder. The defaults are those that transformers gives a missing key of Qwen2-VL."""
 
@@ -88,6 +105,7 @@ class TextConfig:
     rope_scaling: LinearScaling | None = None
     sliding_window: int | None = None  # tokens that a query sees, its own included
     full_attention_layers: tuple[int, ...] = ()  # those that have no window
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads

@@ -15,6 +15,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from autopar.models.common.config import NO_TOKEN, Config, TextConfig
+from autopar.models.common.experts import mixture
 from autopar.models.common.layers import projection, rms_norm, rotary, rotate, scan_layers
 from autopar.models.common.rope import frequencies
 from autopar.models.common.weights import Params
@@ -78,7 +79,7 @@ def layers(
                 q, k = rotate(q, cos, sin), rotate(k, cos, sin)
                 x = x + project("o", "bshd,hdm->bsm", attention(is_full, q, k, v, own_memory))
             normed = rms_norm(layer["norm2"], x, config.rms_norm_eps)
-            x = x + _mlp(layer["mlp"], low_rank.get("mlp", {}), normed)
+            x = x + _mlp(config, layer["mlp"], low_rank.get("mlp", {}), normed)
             for wanted, addition in zip(is_own, additions, strict=True):
                 x = x + jnp.where(wanted, addition, 0)
             return x, (k, v) if keep_keys else None
@@ -116,8 +117,10 @@ def _rotary(config: TextConfig, positions: Array) -> tuple[Array, Array]:
         return cos * config.rope_scaling.amplitude, sin * config.rope_scaling.amplitude
 
 
-def _mlp(params: Params, low_rank: Params, x: Array) -> Array:
+def _mlp(config: TextConfig, params: Params, low_rank: Params, x: Array) -> Array:
     with jax.named_scope("mlp"):
+        if config.experts:
+            return mixture(config.experts, params, x)
         project = functools.partial(projection, params, low_rank)
         gate, up = (project(name, "bsm,mf->bsf", x) for name in ("gate", "up"))
         return project("down", "bsf,fm->bsm", jax.nn.silu(gate) * up)

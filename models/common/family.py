@@ -46,8 +46,10 @@ class ModelFamily:
     switches: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     max_window_layers: int | None = None  # that key's default; None if no layer can have a window
     nested: bool = False  # config.json must have the decoder's settings under text_config
+    ties_in_text_config: bool = True  # tie_word_embeddings counts there too, and not only on top
     prefix: str = "model."  # of the decoder's tensors' names in the published checkpoints
     tower: Tower | None = None
+    experts: str | None = None  # a table of the weights that stand in for each MLP's
 
     @property
     def decoder_module(self) -> str:
@@ -79,4 +81,7 @@ def family_of(config: Config) -> ModelFamily:
             f"A {config.model_type} model's config.vision must be a {wanted.__name__}, not "
             f"{config.vision!r}."
         )
+    if (config.text.experts is None) != (family.experts is None):
+        wrong = "lack" if family.experts else "have"
+        raise AutoparError(f"A {config.model_type} model cannot {wrong} config.text.experts.")
     return family

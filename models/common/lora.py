@@ -38,8 +38,10 @@ _GROUPS = {
 
 
 def adaptable(config: Config) -> list[Weight]:
-    """The matrices of the linear layers, but for the head. The decoder's come first."""
-    found = [w for w in weights(config) if len(w.stored_shape) == 2 and len(w.path) > 2]
+    """The matrices of the linear layers, but for the head, experts and their router. The decoder's
+    come first."""
+    matrices = (w for w in weights(config) if len(w.stored_shape) == 2 and len(w.path) > 2)
+    found = [weight for weight in matrices if "experts" not in weight.sizes]
     return sorted(found, key=lambda weight: weight.path[0])
 
 

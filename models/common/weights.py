@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -23,7 +23,7 @@ MeshAxes = str | tuple[str, ...] | None
 
 # path in params | its axes | name in a checkpoint | its axes there, if they differ.
 # A name with {} is one tensor per layer; in params, these are stacked on a leading axis, whose
-# size goes by the first word of the path.
+# size goes by the first word of the path. With a second {}, each expert has its own tensor too.
 # A row that opens with "flag: " is there only if that field of `TextConfig` is true.
 _TEXT = """
 embed | vocab hidden | embed_tokens.weight
@@ -39,13 +39,16 @@ o_bias: layers/attn/o_bias | hidden | layers.{}.self_attn.o_proj.bias
 qk_norm: layers/attn/q_norm/scale | dim | layers.{}.self_attn.q_norm.weight
 qk_norm: layers/attn/k_norm/scale | dim | layers.{}.self_attn.k_norm.weight
 layers/norm2/scale | hidden | layers.{}.post_attention_layernorm.weight
+{mlp}
+norm/scale | hidden | norm.weight
+"""
+_MLP = """
 layers/mlp/gate | hidden mlp | layers.{}.mlp.gate_proj.weight | mlp hidden
 layers/mlp/up | hidden mlp | layers.{}.mlp.up_proj.weight | mlp hidden
 layers/mlp/down | mlp hidden | layers.{}.mlp.down_proj.weight | hidden mlp
 mlp_bias: layers/mlp/gate_bias | mlp | layers.{}.mlp.gate_proj.bias
 mlp_bias: layers/mlp/up_bias | mlp | layers.{}.mlp.up_proj.bias
 mlp_bias: layers/mlp/down_bias | hidden | layers.{}.mlp.down_proj.bias
-norm/scale | hidden | norm.weight
 """
 _HEAD = "head | vocab hidden | lm_head.weight"
 
@@ -69,9 +72,27 @@ class Weight:
     def stored_order(self) -> list[str]:
         return [axis for group in self.stored_axes for axis in group]
 
-    def to_stored(self, layer: NDArray[Any]) -> NDArray[Any]:
-        order = [list(self.sizes).index(axis) for axis in self.stored_order]
-        return layer.transpose(order).reshape(self.stored_shape)
+    @property
+    def tensor_sizes(self) -> dict[str, int]:
+        """The axes within one stored tensor, which are all but the experts if each has its own."""
+        return {axis: size for axis, size in self.sizes.items() if axis in self.stored_order}
+
+    def to_stored(self, layers: NDArray[Any]) -> Iterator[NDArray[Any]]:
+        """The tensors of one layer or of several."""
+        order = [list(self.tensor_sizes).index(axis) for axis in self.stored_order]
+        for tensor in layers.reshape(-1, *self.tensor_sizes.values()):
+            yield tensor.transpose(order).reshape(self.stored_shape)
+
+    def as_stored_in(self, shape: tuple[int, ...]) -> "Weight":
+        """Checkpoints hold a stack of experts' matrices either way round. As in transformers, the
+        table's way is taken only if the shape rules out the other."""
+        if len(self.stored_shape) != 3 or shape != _turned(self.stored_shape):
+            return self
+        return replace(self, stored_axes=_turned(self.stored_axes), stored_shape=shape)
+
+
+def _turned(dims: tuple[Any, ...]) -> tuple[Any, ...]:
+    return dims[0], dims[2], dims[1]
 
 
 @dataclass(frozen=True)
@@ -100,6 +121,12 @@ def weights(config: Config) -> list[Weight]:
         "dim": text.head_dim,
         "mlp": text.intermediate_size,
     }
+    if experts := text.experts:
+        text_sizes |= {
+            "experts": experts.num_experts,
+            "mlp": experts.moe_intermediate_size,
+            "two": 2,
+        }
 
     def parse(table: str, tower: str, prefix: str, sizes: dict[str, int]) -> Iterator[Weight]:
         for line in filter(None, table.splitlines()):
@@ -114,9 +141,11 @@ def weights(config: Config) -> list[Weight]:
             if vision and "pixels" in axes:  # stored as the kernel of a 3-D convolution
                 side = vision.patch_size
                 shape = (shape[0], vision.in_channels, vision.temporal_patch_size, side, side)
-            names = tuple(prefix + name.format(layer) for layer in range(layers or 1))
+            counts = layers or 1, sizes["experts"] if name.count("{}") > 1 else 1
+            names = tuple(prefix + name.format(*numbers) for numbers in np.ndindex(counts))
             own_sizes = {axis: sizes[axis] for axis in axes.split()}
-            yield Weight((tower, *path.split("/")), own_sizes, layers, names, groups, shape)
+            weight = Weight((tower, *path.split("/")), own_sizes, layers, names, groups, shape)
+            yield weight.as_stored_in(shape)
 
     table: list[Weight] = []
     if family.tower and vision:
@@ -132,7 +161,8 @@ def weights(config: Config) -> list[Weight]:
             "hidden": text.hidden_size,
         }
         table += parse(family.tower.weights, "vision", family.tower.prefix, vision_sizes)
-    table += parse(_TEXT, "text", family.prefix, text_sizes)
+    decoder = _TEXT.replace("{mlp}", family.experts or _MLP)
+    table += parse(decoder, "text", family.prefix, text_sizes)
     table += parse("" if config.tie_word_embeddings else _HEAD, "text", "", text_sizes)
     return table
 
@@ -227,6 +257,5 @@ def to_hf(config: Config, params: Params) -> dict[str, NDArray[Any]]:
     """Params, or their gradients, as NumPy arrays under the published checkpoints' names."""
     tensors: dict[str, NDArray[Any]] = {}
     for weight, leaf in paired(config, params):
-        layers = np.asarray(leaf).reshape(-1, *weight.sizes.values())
-        tensors.update(zip(weight.names, map(weight.to_stored, layers), strict=True))
+        tensors.update(zip(weight.names, weight.to_stored(np.asarray(leaf)), strict=True))
     return tensors

@@ -146,7 +146,7 @@ def _fill(
     row["table_weight"][patches] = (1 - abs(corners - point)).prod(axis=-1)
 
 
-_TOWER = Tower(
+TOWER = Tower(
     VisionConfig,
     activation="gelu_pytorch_tanh",
     weights=_WEIGHTS + vision.ATTENTION_WEIGHTS,
@@ -166,6 +166,6 @@ register(
         switches={"attention_bias": ("qkv_bias", "o_bias")},
         nested=True,
         prefix="model.language_model.",
-        tower=_TOWER,
+        tower=TOWER,
     )
 )

@@ -55,7 +55,7 @@ def make_folder(folder, family="qwen2_vl", template=None, **files):
     if vision := config.get("vision_config"):
         names = ("vision_start", "vision_end", "image", "video")
         config |= {f"{n}_token_id": id_ for n, id_ in zip(names, (251, 252, 254, 255), strict=True)}
-        vision.update(patch_size=16 if family == "qwen3_vl" else 14, window_size=112)
+        vision.update(patch_size=16 if family.startswith("qwen3_vl") else 14, window_size=112)
     tokenizer = fixtures.byte_tokenizer()
     first = tokenizer["added_tokens"][0]
     tokenizer["added_tokens"] = [first | {"id": i, "content": t} for i, t in enumerate(ADDED, 248)]

@@ -5,6 +5,7 @@
 
 import copy
 import functools
+import sys
 from pathlib import Path
 
 import jax
@@ -70,8 +71,14 @@ SETTINGS = {
         | {"depth": 4, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]},
     },
 }
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+SETTINGS["qwen3_moe"] = _TEXT | _EXPERTS | {"head_dim": 12, "norm_topk_prob": True}
+SETTINGS["qwen3_vl_moe"] = SETTINGS["qwen3_vl"] | {
+    "tie_word_embeddings": False,
+    "text_config": SETTINGS["qwen3_vl"]["text_config"] | _EXPERTS,
+}
 NAMES = list(SETTINGS)
-WITH_TOWERS = [name for name in NAMES if name.endswith("_vl")]
+WITH_TOWERS = [name for name in NAMES if "_vl" in name]
 
 
 def inputs(name):
@@ -85,7 +92,7 @@ def inputs(name):
         return [START, *[kind] * tokens, END]
 
     def video(steps, tokens):
-        if name == "qwen3_vl":
+        if name.startswith("qwen3_vl"):
             return [id_ for step in range(steps) for id_ in (40 + step, *picture(tokens, VIDEO))]
         return picture(steps * tokens, VIDEO)
 
@@ -174,7 +181,8 @@ def torch_model(name, folder=None, **changes):
     settings = copy.deepcopy(SETTINGS[name] | changes)
     model = auto.from_config(transformers.AutoConfig.for_model(name, **settings))
     for key, leaf in model.named_parameters():
-        spread = 0.3 if leaf.ndim == 1 else leaf[0].numel() ** -0.5
+        inputs = leaf.shape[-1] if ".experts." in key else leaf[0].numel()
+        spread = 0.3 if leaf.ndim == 1 else inputs**-0.5
         leaf.data.normal_(leaf.ndim == 1 and key.endswith("weight"), spread)
     return model
 
@@ -198,6 +206,21 @@ def torch_greedy(name, model):
     return {"greedy": output.sequences[:, -5:].numpy().T, "greedy_logits": np.stack(output.logits)}
 
 
+def as_published(name, key, tensor):
+    """transformers holds experts in another form than the published checkpoints do."""
+    layer, is_experts, matrix = key.partition(".experts.")
+    if not is_experts:
+        return {key: tensor}
+    if name == "qwen3_vl_moe":
+        return {key: tensor if tensor.shape[1] == tensor.shape[2] else tensor.swapaxes(1, 2)}
+    parts = matrix.split("_")[:-1]
+    return {
+        f"{layer}.experts.{number}.{part}_proj.weight": block
+        for number, expert in enumerate(tensor)
+        for part, block in zip(parts, np.split(expert, len(parts)), strict=True)
+    }
+
+
 def torch_results(name, model):
     """The real tokens' logits, the loss, and the gradients under the published names."""
     import torch
@@ -207,15 +230,16 @@ def torch_results(name, model):
     output.loss.backward()
     gradients = {}
     for key, leaf in model.named_parameters():
-        if name != "qwen3_vl":
+        if not name.startswith("qwen3_vl"):
             key = key.replace("model.visual.", "visual.").replace("language_model.", "")
-        gradients[key] = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).numpy()
+        gradient = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad).numpy()
+        gradients |= as_published(name, key, gradient)
     logits = output.logits.detach().numpy()[given["attention_mask"] == 1]
     return logits, output.loss.item(), gradients
 
 
 if __name__ == "__main__":
-    for name in NAMES:
+    for name in sys.argv[1:] or NAMES:
         torch_model(name).bfloat16().save_pretrained(FOLDER / name)
         (FOLDER / name / "generation_config.json").unlink()
         model = torch_model(name, FOLDER / name)

@@ -87,7 +87,10 @@ def test_the_layouts_of_transformers_4_and_5_read_alike(tmp_path):
 @pytest.mark.parametrize(
     ("name", "section", "changes", "message"),
     [
-        ("qwen3_vl", None, {"model_type": "qwen3_vl_moe"}, "'qwen3_vl_moe', which is not"),
+        ("qwen3_vl", None, {"model_type": "qwen3_omni"}, "'qwen3_omni', which is not"),
+        ("qwen3_moe", None, {"mlp_only_layers": [0]}, "mlp_only_layers is .0., where only"),
+        ("qwen3_moe", None, {"output_router_logits": True}, "load-balancing loss"),
+        ("qwen3_moe", None, {"num_experts_per_tok": 9}, "at most num_experts"),
         ("llama", None, {"model_type": ["llama"]}, "model_type"),
         ("qwen3", None, {"num_experts": 8}, "num_experts is 8"),
         ("qwen2", None, {"layer_types": ["full_attention", "sliding_attention"]}, "must be set"),

@@ -7,12 +7,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file
 
 from autopar import AutoparError, models, ops
 from autopar.models.common.examples import Patches
 from tests.models import families
 from tests.models.fixtures import quick_jit
+from tests.support import make_mesh
 
 run = quick_jit(families.everything, static_argnums=0)
 
@@ -79,6 +82,8 @@ def test_saving_keeps_the_tensors_and_the_config(name, tmp_path):
     config, params = families.load(name)
     models.save(tmp_path, config, params, dtype="bfloat16")
     saved, source = (load_file(f / "model.safetensors") for f in (tmp_path, families.FOLDER / name))
+    if name == "qwen3_vl_moe":  # transformers 5 saves experts turned, which older ones cannot read
+        source = {key: families.as_published(name, key, x)[key] for key, x in source.items()}
     jax.tree.map(np.testing.assert_array_equal, saved, source)
     assert models.load_config(tmp_path) == config
     stored = json.loads((tmp_path / "config.json").read_text())
@@ -142,3 +147,14 @@ def test_bad_times_are_named(seconds, message):
     given = families.inputs("qwen2_5_vl") | {"second_per_grid_ts": seconds}
     with pytest.raises(AutoparError, match=message):
         models.make_batch(families.load("qwen2_5_vl")[0], **given)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_vl_moe"])
+def test_each_device_reads_its_own_experts(name):
+    config, whole = families.load(name)
+    mesh, specs = make_mesh(experts=4, model=2), models.param_specs(config)
+    mlp = specs["text"]["layers"]["mlp"]
+    mlp |= {key: P(None, "experts", *spec[2:]) for key, spec in mlp.items() if key != "router"}
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    _, split = models.load(families.FOLDER / name, shardings=shardings)
+    jax.tree.map(np.testing.assert_array_equal, split, whole)

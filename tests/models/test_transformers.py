@@ -51,6 +51,7 @@ def test_transformers_loads_what_is_saved_and_agrees_on_videos_and_padding(tiny,
 YARN = {"rope_type": "yarn", "factor": 3.0, "beta_fast": 8, "beta_slow": 2, "truncate": False}
 WINDOW = {"use_sliding_window": True, "sliding_window": 4}
 VL_TEXT = families.SETTINGS["qwen2_5_vl"]["text_config"]
+MOE_TEXT = families.SETTINGS["qwen3_vl_moe"]["text_config"]
 TEXT, TOWER = (families.SETTINGS["qwen3_vl"][key] for key in ("text_config", "vision_config"))
 
 
@@ -63,6 +64,8 @@ TEXT, TOWER = (families.SETTINGS["qwen3_vl"][key] for key in ("text_config", "vi
             {"attention_bias": False, "mlp_bias": False, "head_dim": 4, "pad_token_id": None},
         ),
         ("qwen3", {"attention_bias": True, "rope_scaling": YARN | {"attention_factor": 1.3}}),
+        ("qwen3_moe", {"norm_topk_prob": False, "num_experts_per_tok": 3}),
+        ("qwen3_vl_moe", {"text_config": MOE_TEXT | {"moe_intermediate_size": 16}}),  # square
         ("qwen2", WINDOW | {"max_window_layers": 1}),
         ("qwen3", WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}),
         ("qwen2_5_vl", {"text_config": VL_TEXT | WINDOW | {"max_window_layers": 0}}),

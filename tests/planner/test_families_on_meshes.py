@@ -28,7 +28,8 @@ CHECK = {"through": "expand", "op": "flash_attn_unpadded"}
         ("qwen2_5_vl", "propagate"),
         ("qwen2_5_vl", "auto"),
         ("qwen3_vl", "propagate"),
-        ("qwen3_vl", "auto"),
+        ("qwen3_moe", "propagate"),
+        ("qwen3_vl_moe", "auto"),
     ],
 )
 def test_logits_loss_and_gradients_match_the_reference(name, strategy):
@@ -64,3 +65,14 @@ def test_both_axes_reach_the_attention_of_a_published_tower(name):
     assert not plan.fallbacks
     for axis in mesh.axis_names:
         ap.testing.assert_reaches(plan, axis, **CHECK)
+
+
+def test_the_batch_reaches_the_attention_of_a_published_mixture_of_experts():
+    config = models.qwen3_moe.preset("qwen3-vl-30b-a3b")
+    params = jax.eval_shape(lambda: models.init(config, jax.random.key(0)))
+    assert sum(x.size for x in jax.tree.leaves(params["text"])) == pytest.approx(30.5e9, rel=0.002)
+    loss = functools.partial(models.loss, config, dtype=jnp.bfloat16)
+    step = ap.parallelize(jax.grad(loss), AbstractMesh((8,), ("data",)), (None, P("data")))
+    plan = step.plan(params, models.abstract_batch(config, 8, 4096))
+    assert not plan.fallbacks
+    ap.testing.assert_reaches(plan, "data", **CHECK)

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
-from autopar import training
+from autopar import models, training
 from autopar.cli.main import main
 from autopar.models import qwen2_vl as qwen
+from tests.models import chats
 from tests.support import make_mesh
+from tests.training.support import losses
 
 
 @pytest.mark.slow
@@ -33,6 +37,18 @@ def test_split_cached_sampling_equals_the_full_forward_pass_on_one_device(job):
 
     again, other = ([token for token, _ in generator.tokens(prompt, seed)] for seed in (1, 2))
     assert again == tokens != other
+
+
+@pytest.mark.long
+def test_a_mixture_of_experts_trains_on_a_mesh_and_its_export_generates(job, tmp_path):
+    model = chats.make_folder(tmp_path / "experts", "qwen3_vl_moe")
+    job = replace(job, model=model, from_scratch=True, steps=3, batch=4, max_pixels=64 * 64 * 2)
+    training.finetune(job, make_mesh(data=2))
+    assert losses(job)[-1] < losses(job)[0]
+    assert main(["export", str(job.out)]) == 0
+    assert models.load_config(job.out).text.experts.num_experts == 8
+    words = ["--model", str(job.out), "--prompt", "Hi", "--max-new-tokens", "3"]
+    assert main(["generate", *words]) == 0
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import MISSING, asdict, fields, replace
 from typing import Any, TypeVar
 
 from autopar.errors import AutoparError
-from autopar.models.common.config import NO_TOKEN, Config, TextConfig, TowerConfig
+from autopar.models.common.config import NO_TOKEN, Config, Experts, TextConfig, TowerConfig
 from autopar.models.common.family import ModelFamily, Tower, family_named, family_of
 from autopar.models.common.rope import SCALINGS
 
@@ -33,9 +33,9 @@ _FIXED = {
     "partial_rotary_factor": 1,
     "mscale_all_dim": 0,
     "is_causal": True,
-    "num_experts": 0,
     "per_layer_config": {},
 }
+_EVERY_LAYER_HAS_EXPERTS = {"decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
 def config_from_hf(stored: Json) -> Config:
@@ -47,8 +47,9 @@ def config_from_hf(stored: Json) -> Config:
 
     # Versions of transformers differ on which level holds these, and write null on the other.
     shared = {**family.defaults, **text, **_given(stored)}
-    shared["tie_word_embeddings"] = stored.get("tie_word_embeddings") or text.get(
-        "tie_word_embeddings"
+    levels = (stored, text) if family.ties_in_text_config else (stored,)
+    shared["tie_word_embeddings"] = next(
+        filter(None, (level.get("tie_word_embeddings") for level in levels)), None
     )
     shared["other_eos_token_ids"] = []
     if isinstance(eos := shared.get("eos_token_id"), list):
@@ -96,6 +97,7 @@ def _read_text(family: ModelFamily, stored: Json) -> TextConfig:
         text["num_key_value_heads"] = text.get("num_attention_heads")
 
     fixed = dict(family.traits)
+    fixed["experts"] = _read_experts(family, text, fixed.pop("experts", {}))
     for key, names in family.switches.items():
         fixed |= dict.fromkeys(names, _checked(key, bool, text.get(key) or False))
     if text.get("head_dim") is not None:
@@ -110,6 +112,20 @@ def _read_text(family: ModelFamily, stored: Json) -> TextConfig:
         return replace(config, rope_scaling=_build(scaling, text))
     except AutoparError as error:
         raise AutoparError(f"In rope scaling of type {text['rope_type']!r}, {error}") from None
+
+
+def _read_experts(family: ModelFamily, text: Json, fixed: Json) -> Experts | None:
+    if family.experts is None:
+        _require(text, {"num_experts": 0})
+        return None
+    if text.get("output_router_logits"):
+        raise AutoparError(
+            "output_router_logits is true, which adds a load-balancing loss that is not "
+            "supported. Set it to false."
+        )
+    _require(text, _EVERY_LAYER_HAS_EXPERTS)
+    count = text.get("num_local_experts", text.get("num_experts"))  # as transformers 5 writes it
+    return _build(Experts, text | {"num_experts": count}, **fixed)
 
 
 def _with_window(family: ModelFamily, text: Json, config: TextConfig) -> TextConfig:
@@ -162,6 +178,7 @@ def _write_text(family: ModelFamily, config: TextConfig) -> Json:
     return {
         **{key: getattr(config, key) for key in _TEXT_KEYS},
         **{key: getattr(config, names[0]) for key, names in family.switches.items()},
+        **(asdict(config.experts) if config.experts else {}),
         "head_dim": config.head_dim,
         "hidden_act": "silu",
         **_write_window(config),

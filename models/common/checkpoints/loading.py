@@ -210,7 +210,8 @@ def published_name(family: ModelFamily, name: str) -> str:
 
 def _check_tensors(folder: Path, config: Config, tensors: Tensors) -> None:
     embedding = family_of(config).prefix + "embed_tokens.weight"
-    shapes = {name: weight.stored_shape for weight in weights(config) for name in weight.names}
+    table = (_as_stored(weight, tensors) for weight in weights(config))
+    shapes = {name: weight.stored_shape for weight in table for name in weight.names}
     if config.tie_word_embeddings and "lm_head.weight" in tensors:
         shapes["lm_head.weight"] = shapes[embedding]
     missing = [name for name in shapes if name not in tensors]
@@ -242,9 +243,15 @@ def _check_tensors(folder: Path, config: Config, tensors: Tensors) -> None:
             )
 
 
+def _as_stored(weight: Weight, tensors: Tensors) -> Weight:
+    first = tensors.get(weight.names[0])
+    shape = weight.stored_shape if first is None else tuple(first.get_shape())
+    return weight if shape == weight.stored_shape else weight.as_stored_in(shape)
+
+
 def _read_part(tensors: Tensors, weight: Weight, bounds: Bounds, dtype: DTypeLike) -> NDArray[Any]:
     """The part of a leaf that lies within `bounds`: a start and a stop for each dimension."""
-    shape = [stop - start for start, stop in bounds]
+    weight, shape = _as_stored(weight, tensors), [stop - start for start, stop in bounds]
     (first, last), *own = bounds if weight.layers else ((0, 1), *bounds)
     wanted = dict(zip(weight.sizes, own, strict=True))
 
@@ -262,9 +269,12 @@ def _read_part(tensors: Tensors, weight: Weight, bounds: Bounds, dtype: DTypeLik
         read_shape += [weight.sizes[axis] for axis in minors]
         rest += [slice(*wanted[axis]) for axis in minors]
 
-    order = [weight.stored_order.index(axis) for axis in weight.sizes]
-    part = np.empty([last - first, *(stop - start for start, stop in own)], dtype)
-    for layer, name in enumerate(weight.names[first:last]):
+    order = [weight.stored_order.index(axis) for axis in weight.tensor_sizes]
+    names = np.reshape(weight.names, (weight.layers or 1, -1))[first:last]
+    names = names if weight.tensor_sizes == weight.sizes else names[:, slice(*wanted["experts"])]
+    within = (wanted[axis] for axis in weight.tensor_sizes)
+    part = np.empty([names.size, *(stop - start for start, stop in within)], dtype)
+    for at, name in enumerate(names.flat):
         stored = tensors[name][tuple(stored_index)]
-        part[layer] = stored.reshape(read_shape)[tuple(rest)].transpose(order)
+        part[at] = stored.reshape(read_shape)[tuple(rest)].transpose(order)
     return part.reshape(shape)

@@ -113,9 +113,9 @@ def _fetch(weight: Weight, leaf: Any) -> Iterator[NDArray[Any]]:
     """Brings a leaf to the host as its stored tensors, one by one."""
     for layer in range(weight.layers) if weight.layers else [None]:
         if isinstance(leaf, jax.Array) and isinstance(leaf.sharding, NamedSharding):
-            yield weight.to_stored(_gather(leaf, leaf.sharding, layer))
+            yield from weight.to_stored(_gather(leaf, leaf.sharding, layer))
         else:
-            yield weight.to_stored(np.array(leaf if layer is None else leaf[layer]))
+            yield from weight.to_stored(np.array(leaf if layer is None else leaf[layer]))
 
 
 def _gather(leaf: jax.Array, sharding: NamedSharding, layer: int | None) -> NDArray[Any]:
