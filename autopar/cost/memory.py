@@ -301,7 +301,8 @@ class _Model:
         self, block: Block, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
     ) -> Iterator[_Life]:
         """The next iteration's copy. It starts when it may, or takes over this one's memory."""
-        may_start = lives[block.ahead_after].first if block.ahead_after in lives else 0
+        after = block.ahead_after
+        may_start = lives[after].first if after and after in lives else 0
         for buffer in block.prefetched if block.ahead else ():
             first = min(may_start, lives[buffer].last + 1) if buffer in lives else 0
             yield _Life(
