@@ -203,6 +203,8 @@ def _or_propagated(planner: Evaluator, chosen: Solution, budget: Budget) -> Solu
     carried = fit_in_memory(
         planner, _best_layouts(planner, config), Budget(budget.limit, False, False)
     )
+    if carried.usage.on_host > max(chosen.usage.on_host, chosen.machine.hardware.host_memory_bytes):
+        return chosen
     return best([chosen, carried], budget.limit, lambda solution: solution.seconds)
 
 
@@ -271,10 +273,8 @@ def _quickest_staging(
 ) -> tuple[Staging, Solution]:
     """A pipeline gathers weights once a step. There is little compute beside to hide that, and it
     sends so little that by bytes alone it would always beat tensor parallelism."""
-    config, tried = (
-        Config(plain.attention, plain.speedups, state=plain.state, propagates=plain.propagates),
-        [],
-    )
+    config = Config(plain.attention, plain.speedups, state=plain.state, propagates=plain.propagates)
+    tried = []
     for staging in stagings:
         planner.progress(f"trying a pipeline over {staging.wanted.axis}")
         tried.append((staging, planner.evaluate(config._replace(stages=staging.propose()))))

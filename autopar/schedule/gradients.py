@@ -90,7 +90,7 @@ def _sent_gradients(block: Block, schedule: Schedule) -> dict[int, tuple[Run, Bu
                 makers[made] = each
         elif is_light(each) and len(each.inputs) == 1 and each.inputs[0] in makers:
             makers[each.outputs[0]] = makers[each.inputs[0]]
-        elif isinstance(each, Move) and (made := each.inputs[0]) in makers:
+        elif isinstance(each, Move) and not each.in_ring and (made := each.inputs[0]) in makers:
             for move in itertools.takewhile(lambda x: isinstance(x, Move), block.body[at:]):
                 made = move.outputs[0] if move.inputs == (made,) else made
             found[at] = makers[each.inputs[0]], made

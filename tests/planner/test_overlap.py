@@ -15,10 +15,12 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.api import request
 from autopar.cost import flags
+from autopar.planner import overlap
 from autopar.planner import plan as planner
 from autopar.schedule import gradients, prefetch
 from autopar.schedule.ir import Barrier, is_heavy, map_blocks, moves_of, regions_of
 from autopar.schedule.printing import format_schedule
+from autopar.schedule.rings import possible_rings, with_rings
 from autopar.schedule.verifier import verify
 from tests.support import floats, make_mesh, sent_bytes
 
@@ -285,3 +287,11 @@ def test_the_verifier_refuses_a_ring_without_its_matmul():
 
     with pytest.raises(ap.AutoparError, match="collective matmul is not next to"):
         verify(dataclasses.replace(schedule, root=map_blocks(schedule.root, in_rings)))
+
+
+def test_no_barrier_comes_between_a_gradient_and_its_ring(monkeypatch):
+    monkeypatch.setattr(overlap, "PASSES", {})
+    schedule = fsdp(scanned()).plan(*arguments(3))._schedule
+    scatters = [ring.move.outputs[0] for ring in possible_rings(schedule) if not ring.gathers]
+    assert len(scatters) > 1
+    verify(gradients.with_timely_gradients(with_rings(schedule, scatters)))
