@@ -201,7 +201,7 @@ def test_bad_tensors_are_named(model_folder, tensors, message):
 @pytest.mark.parametrize(
     ("section", "changes", "message"),
     [
-        (None, {"model_type": "qwen3_moe"}, "'qwen3_moe'.*llama, qwen2"),
+        (None, {"model_type": "qwen3_omni"}, "'qwen3_omni'.*llama, qwen2"),
         (None, {"quantization_config": {"bits": 4}}, "quantised"),
         ("text_config", {"layer_types": ["sliding_attention"]}, "must list all 2 layers"),
         ("text_config", {"rope_scaling": {"type": "dynamic"}}, "'dynamic'"),
