@@ -240,12 +240,13 @@ def _or_pipelined(
     config = _with_scanned_layers(planner, plain.config)
     layers, hopes = Layers(plain, planner.graph(config)), dict[Staging, float]()
     # Whatever recomputation the rival needs, a pipeline needs too.
-    repeated = max(rival.totals.compute_seconds / plain.totals.compute_seconds, 1)
+    repeated = max(_flops(rival.graph) / _flops(plain.graph), 1)
+    compute = min(rival.totals.compute_seconds, plain.totals.compute_seconds * repeated)
     for axis in filter(layers.suits, layers.graph.mesh.axes):
         with contextlib.suppress(NoPipeline):
             for staging in layers.stagings(Pipeline(axis)):
                 lost = (staging.seconds - staging.times.unstaged_seconds) * repeated
-                hopes[staging] = rival.totals.compute_seconds + lost
+                hopes[staging] = compute + lost
     bar = (1 + thresholds.ESTIMATE_ERROR) * min(hopes.values(), default=0.0)
     hopeful = [x for x in hopes if hopes[x] < bar and may_gain_by_pipeline(hopes[x], rival.seconds)]
     if not hopeful:
@@ -261,6 +262,10 @@ def _or_pipelined(
         if may_gain_by_pipeline(staged.seconds, seconds)
         else rival
     )
+
+
+def _flops(graph: Graph) -> float:
+    return max(sum(node.signature.flops * node.iterations for node in graph.nodes), 1)
 
 
 def _with_scanned_layers(planner: Evaluator, config: Config) -> Config:

@@ -235,12 +235,14 @@ def test_the_planner_takes_one_only_where_the_network_is_slow():
 
 @pytest.mark.slow
 def test_suggest_mesh_tries_a_stage_axis():
-    args = scanned.Scanned(8, 4096, 16384, 32, batch=64, seq=256).abstract_arguments()
+    args = scanned.Scanned(16, 4096, 16384, 32, batch=64, seq=256).abstract_arguments()
     options = {"hardware": pipelines.ETHERNET, "donate_argnums": 0}
     found = ap.suggest_mesh(scanned.train_step(), args, 16, **options)
     staged = [each for each in found if "stage" in each.shape]
     assert staged and all(each.plan.summary()["pipeline"]["axis"] == "stage" for each in staged)
     assert schedule(found[0].plan)
+    # Here the best plan without one repeats the work on both hosts, which a pipeline need not.
+    assert schedule(next(x.plan for x in found if x.shape == {"data": 4, "model": 4}))
 
 
 @pytest.mark.slow
