@@ -94,7 +94,12 @@ def test_micro_batches_hold_less_and_reduce_each_gradient_once(options, toleranc
     before = case.plan()
     after = case.micro_batch(4).plan()
     assert not case.values(*LOGITS)
-    assert after.usage.peak < 0.6 * before.usage.peak
+    # Only what has a batch can shrink. The weights and their gradients are whole on every device.
+    more, less = (
+        sum(held.bytes for held in plan.usage.at_peak if held.buffer.layout.split_axes)
+        for plan in (before, after)
+    )
+    assert less < 0.4 * more and after.usage.peak < before.usage.peak
     reductions = list(sends(after.schedule.root))
     assert {depth for depth, _ in reductions} == {0}
     weights = sum(x.size for x in jax.tree.leaves(case.args[0]))
