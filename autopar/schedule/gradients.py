@@ -8,7 +8,6 @@ XLA would put a layer's weight gradients last, and send them as one with little 
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 
 from autopar.schedule.ir import (
@@ -21,7 +20,7 @@ from autopar.schedule.ir import (
     Schedule,
     is_heavy,
     is_light,
-    map_blocks,
+    map_instructions,
     with_inputs,
 )
 from autopar.schedule.prefetch import LEAST_BYTES, awaited_by_matmuls
@@ -38,13 +37,7 @@ def with_timely_gradients(schedule: Schedule) -> Schedule:
         tied = _tied(body, schedule)
         return each if tied is body else each._replace(regions=(tied,))
 
-    def rewrite(block: Block) -> Block:
-        body = list(map(in_loop, block.body))
-        changed = any(new is not old for new, old in zip(body, block.body, strict=True))
-        return block._replace(body=body) if changed else block
-
-    root = map_blocks(schedule.root, rewrite)
-    return schedule if root is schedule.root else dataclasses.replace(schedule, root=root)
+    return map_instructions(schedule, in_loop)
 
 
 def _tied(block: Block, schedule: Schedule) -> Block:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autopar.exchange.reshard import Step
@@ -244,3 +244,15 @@ def map_blocks(block: Block, rewrite: Callable[[Block], Block]) -> Block:
                 body[at] = each._replace(regions=regions)
     changed = any(map(operator.is_not, body, block.body))
     return rewrite(block._replace(body=body) if changed else block)
+
+
+def map_instructions(schedule: Schedule, change: Callable[[Instruction], Instruction]) -> Schedule:
+    """Changes each instruction of every block. The same object if none changes."""
+
+    def rewrite(block: Block) -> Block:
+        body = list(map(change, block.body))
+        changed = any(new is not old for new, old in zip(body, block.body, strict=True))
+        return block._replace(body=body) if changed else block
+
+    root = map_blocks(schedule.root, rewrite)
+    return schedule if root is schedule.root else replace(schedule, root=root)

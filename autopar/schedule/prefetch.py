@@ -5,7 +5,6 @@ XLA does that itself within a block, unless a barrier forbids it, but not across
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from autopar.schedule.ir import (
@@ -20,7 +19,7 @@ from autopar.schedule.ir import (
     is_heavy,
     is_light,
     known_iterations,
-    map_blocks,
+    map_instructions,
     regions_of,
     with_inputs,
 )
@@ -55,15 +54,7 @@ def with_prefetch(schedule: Schedule, ties: bool) -> Schedule:
 
     `ties` is for a compiler that stores every product anyway, so that a barrier on one is free.
     """
-
-    def rewrite(block: Block) -> Block:
-        body = [_prefetching(each, schedule, ties) for each in block.body]
-        changed = any(new is not old for new, old in zip(body, block.body, strict=True))
-        return block._replace(body=body) if changed else block
-
-    if (root := map_blocks(schedule.root, rewrite)) is not schedule.root:
-        schedule = dataclasses.replace(schedule, root=root)
-    return schedule
+    return map_instructions(schedule, lambda each: _prefetching(each, schedule, ties))
 
 
 def slice_gathers(loop: Run) -> dict[Buffer, list[Instruction]]:
