@@ -1,6 +1,8 @@
 """Optional packages, which are imported only when they are needed."""
 
+import functools
 import importlib
+import importlib.metadata
 from typing import Any
 
 from autopar.errors import AutoparError
@@ -14,3 +16,8 @@ def optional_import(name: str, extra: str) -> Any:
             f"This needs the package {name} ({error}). "
             f"Install it with `pip install 'autopar[{extra}]'`."
         ) from error
+
+
+@functools.cache
+def cuda_plugins() -> list[importlib.metadata.EntryPoint]:
+    return [x for x in importlib.metadata.entry_points(group="jax_plugins") if "cuda" in x.name]

@@ -22,7 +22,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import Mesh
 
 from autopar import ops
 from autopar.exchange import device
@@ -35,8 +34,8 @@ from autopar.ops.attention import costs, primitives
 from autopar.ops.attention.call import OPEN, Call, call_of, parts
 from autopar.ops.attention.choice import choose
 from autopar.ops.attention.mask import NO_KEY, NO_QUERY, mask_of, merged, reach
-from autopar.ops.attention.target import Target, generation_of, target_of
 from autopar.ops.primitive import bind, widened
+from autopar.ops.target import planned_for
 from autopar.rules.halos import Halos
 from autopar.spmd.examples import example
 from autopar.spmd.rule import KernelUse, Padding, Rule, builtin
@@ -330,11 +329,7 @@ def _calls(site: Site) -> list[Call]:
 
 def _kernel(site: Site, platform: str, name: str, mesh: AnyMesh | None) -> KernelUse:
     """Without a mesh, the kernel is judged by shapes and the hardware's name, and not tried."""
-    target = Target(platform, generation_of(name))
-    if mesh is not None and (described := mesh.abstract_mesh.abstract_device):
-        client = mesh.devices.flat[0].client if isinstance(mesh, Mesh) else None
-        own = target_of(platform, described, client)
-        target = own if own.described else target
+    target = planned_for(platform, name, mesh)
     choices = [(call, choose(call, target, tried=mesh is not None)) for call in _calls(site)]
     call, (kernel, reason) = choices[0 if choices[0][1].reason else -1]
     if not (pairs := math.prod(value.shape[-3] for value in site.op.operands[:2])):
@@ -387,6 +382,7 @@ def _rule(shapes: str, call: Callable[..., Any]) -> Rule:
         local=_local,
         exchange=_exchange,
         kernel=_kernel,
+        attends=True,
         scratch=_scratch,
         pieces=Padding(allows=lambda op, factor: factor not in ("query", "group")),
         call=call,

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from autopar.ir import memory
 from autopar.ir.program import Op
 from autopar.ir.scan import Scan
-from autopar.layouts.layout import Shape
+from autopar.ops.primitive import uninitialised
 from autopar.spmd.examples import example
-from autopar.spmd.rule import Padding, Port, builtin
+from autopar.spmd.rule import Padding, Port, builtin, value_at
 from autopar.spmd.signature import Signature, batched, whole_signature
 from autopar.spmd.site import Site
 
@@ -27,7 +25,7 @@ def _scan_ports(op: Op) -> list[Port]:
     scan = Scan(op)
     body, (consts, carries, xs) = scan.body, scan.split_inputs(enumerate(scan.body.inputs))
     finals, ys = scan.split_outputs(enumerate(op.results))
-    return [
+    ports = [
         *(Port(((op, i),), (x,)) for i, x in consts),
         *(
             Port(((op, i), (body, j)), (x, y))
@@ -35,6 +33,17 @@ def _scan_ports(op: Op) -> list[Port]:
         ),
         *(Port(((op, i),), (x,), stays_split=True) for i, x in xs),
         *(Port(((body, j),), (y,)) for j, y in ys),
+    ]
+    if not scan.pipeline:
+        return ports
+    # Under 1F1B a tick has each stage's own values beside those of the loss, which all share.
+    staged = {x for each in body.ops if each.origin.manual for x in each.operands + each.results}
+
+    def is_staged(port: Port) -> bool:
+        return not staged.isdisjoint((*map(value_at, port.sources), *port.targets))
+
+    return [
+        x._replace(manual=frozenset([scan.pipeline.axis])) if is_staged(x) else x for x in ports
     ]
 
 
@@ -45,7 +54,7 @@ def _scan_local(site: Site, *operands: Array) -> list[Array]:
     # lax.scan takes only whole stacks, and fills those that it makes with zeros first.
     longer = {at for at, stack in enumerate(stacks) if len(stack) > scan.length}
     unfilled = {
-        at: _uninitialised(site.result_shape(len(starts) + at), y.dtype)
+        at: uninitialised(site.result_shape(len(starts) + at), y.dtype)
         for at, y in enumerate(scan.results.ys)
         if y.nbytes >= _LARGE_STACK and not (y.on_host or scan.op.origin.backward)
     }
@@ -80,13 +89,6 @@ def _scan_local(site: Site, *operands: Array) -> list[Array]:
     unroll = site.op.params["unroll"]
     (carry, _, _, written), ys = lax.scan(step, start, whole, scan.length, scan.reverse, unroll)
     return [*carry, *(written.get(at, y) for at, y in enumerate(ys))]
-
-
-def _uninitialised(shape: Shape, dtype: Any) -> Array:
-    """On a GPU. A TPU's compiler sees by itself that the zeros are never read."""
-    empty, zeros = (functools.partial(make, shape, dtype) for make in (lax.empty, jnp.zeros))
-    made: Array = lax.platform_dependent(cuda=empty, rocm=empty, default=zeros)
-    return made
 
 
 def _while_ports(op: Op) -> list[Port]:

@@ -109,6 +109,7 @@ def _rule(shapes: str) -> Rule:
         _derive,
         definition=_as_flash_attention,
         kernel=lambda *_: KernelUse("cudnn"),
+        attends=True,
     )
 
 

@@ -13,17 +13,23 @@ import numpy as np
 from jax import Array, lax
 
 from autopar.ir.program import Op, Value
-from autopar.rules import tiles
+from autopar.layouts.mesh import AnyMesh
+from autopar.ops.grouped import choice
+from autopar.ops.grouped.call import Call
+from autopar.ops.grouped.primitive import grouped_matmul
+from autopar.ops.primitive import with_zeros
+from autopar.ops.target import Target, planned_for
 from autopar.rules.contractions import name_dims, named
 from autopar.spmd.examples import example
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.routing import Groups
-from autopar.spmd.rule import Padding, builtin
+from autopar.spmd.rule import KernelUse, Padding, builtin
 from autopar.spmd.signature import SUM, Label, Signature, Split, signature
 from autopar.spmd.site import Site
 
 _NUMBERS = "ragged_dot_dimension_numbers"
 _SHARES = "_shares"  # of so many rows, the groups cover one on average
+_UNREAD = "_unread"  # nothing reads the result's rows after the last group
 
 
 class _Dims(NamedTuple):
@@ -50,6 +56,13 @@ class _Dims(NamedTuple):
     def without(self, name: Label) -> _Dims:
         lhs, rhs, outer, result = ([own for own in dims if own != name] for dims in self[:4])
         return _Dims(lhs, rhs, outer, result, self.ragged)
+
+    def sides(self) -> tuple[list[Label], list[Label], list[Label]]:
+        """The dimensions that make up the rows, with the ragged one first, the first factor's
+        others, and the second factor's own."""
+        like = [name for name in named(self.ragged[0], self.lhs) if name != self.ragged]
+        rows: list[Label] = [self.ragged, *like]
+        return rows, [name for name in self.lhs if name not in rows], [*named("n", self.rhs)]
 
     def numbers(self) -> lax.RaggedDotDimensionNumbers:
         def shared(letter: str) -> Any:
@@ -105,7 +118,7 @@ def _each_block(site: Site, dims: _Dims, x: Array, y: Array, sizes: Array) -> Ar
         if len(sizes) == 1:
             return jnp.expand_dims(block(0), dims.result.index(name))
         like = jax.eval_shape(block, 0)
-        x, y, zeros = tiles.with_zeros(x, y, (len(sizes), *like.shape), like.dtype)
+        x, y, zeros = with_zeros(x, y, (len(sizes), *like.shape), like.dtype)
         stack = lax.fori_loop(0, len(sizes), write, zeros)
         return jnp.moveaxis(stack, 0, dims.result.index(name))
     total: Array = block(0)
@@ -125,10 +138,9 @@ def _one_block(site: Site, dims: _Dims, x: Array, y: Array, sizes: Array) -> Arr
     params = {name: value for name, value in site.op.params.items() if name[0] != "_"}
     params |= {_NUMBERS: dims.numbers(), "out_sharding": None}
     product = functools.partial(primitive.bind, **params)
-    if _has_tiles(site, dims):
-        is_sparse = bool(site.axes("g")) or site.op.params.get(_SHARES, 1) > 1
-        tiled = functools.partial(_in_tiles, site.op, dims, is_sparse)
-        product = functools.partial(lax.platform_dependent, tpu=product, default=tiled)
+    if call := _call(site):
+        plain = functools.partial(_as_matrices, call, dims)
+        product = functools.partial(lax.platform_dependent, tpu=product, default=plain)
     if not (axes := site.axes("g") or site.axes(dims.ragged)):
         return jnp.asarray(product(x, y, sizes))
     rows, sizes = x.shape[along], sizes.astype(np.int32)
@@ -154,24 +166,57 @@ def _one_block(site: Site, dims: _Dims, x: Array, y: Array, sizes: Array) -> Arr
     return jnp.roll(lax.select(is_mine, result, jnp.zeros_like(result)), edges[0], along)
 
 
-def _has_tiles(site: Site, dims: _Dims) -> bool:
-    """Only a TPU has a kernel. Elsewhere XLA multiplies every row by every group's matrix."""
-    sizes = (*site.operand_shape(0), *site.operand_shape(1))
-    is_plain = site.op.params.get("group_offset") is None and not dims.ragged.startswith("b")
-    return is_plain and all(sizes) and site.operand_shape(2)[-1] // site.ways("g") > 2
+def _call(site: Site) -> Call | None:
+    """One block's. None for what is left to XLA, which except on a TPU multiplies every row by
+    every group's matrix."""
+    op, dims = site.op, _Dims.of(site.op)
+    sizes = dict(zip(dims.lhs, site.operand_shape(0), strict=True))
+    sizes |= zip(dims.rhs, site.operand_shape(1), strict=True)
+    groups = site.operand_shape(2)[-1] // site.ways("g")
+    room = op.params.get(_SHARES, 1) * site.ways("g")
+    for name in dims.outer:
+        dims = dims.without(name)
+    is_plain = op.params.get("group_offset") is None and not named("b", dims.lhs)
+    if not (is_plain and all(sizes.values()) and (groups > 2 or room > 1)):
+        return None
+    rows, k, n = (math.prod(sizes[name] for name in side) for side in dims.sides())
+    x, y, result = (value.dtype for value in (*op.operands[:2], *op.results))
+    contracts, zeroes = dims.ragged in dims.rhs, not op.params.get(_UNREAD)
+    return Call(rows, k, n, groups, contracts, (x, y, result), op.params["precision"], room, zeroes)
 
 
-def _in_tiles(op: Op, dims: _Dims, is_sparse: bool, x: Array, y: Array, sizes: Array) -> Array:
-    contracts, plain = dims.ragged in dims.rhs, dims.without("g")
-    options = {name: op.params[name] for name in ("precision", "preferred_element_type")}
-    numbers = plain.numbers().dot_dimension_numbers
-    multiply = functools.partial(lax.dot_general, dimension_numbers=numbers, **options)
-    along = dims.lhs.index(dims.ragged)
-    if contracts:
-        dims_of_rows = along, dims.rhs.index(dims.ragged)
-        return tiles.sum_for_each_group(multiply, x, y, sizes, dims_of_rows, is_sparse)
-    places = along, dims.rhs.index("g"), dims.result.index(dims.ragged)
-    return tiles.rows_by_their_matrix(multiply, x, y, sizes, places, is_sparse)
+def _as_matrices(call: Call, dims: _Dims, x: Array, y: Array, sizes: Array) -> Array:
+    (rows, k, n), (first, second, _) = dims.sides(), call.operands()
+    extents = dict(zip((*dims.lhs, *dims.rhs, "g"), (*x.shape, *y.shape, len(sizes)), strict=True))
+    order, made = (rows + n, ["g", *k, *n]) if call.contracts else (["g", *k, *n], rows + n)
+    x = x.transpose([*map(dims.lhs.index, rows + k)]).reshape(first.shape)
+    y = y.transpose([*map(dims.rhs.index, order)]).reshape(second.shape)
+    sizes = sizes.astype(np.int32) * (call.rows // extents[dims.ragged])
+    result = grouped_matmul(call, x, y, sizes).reshape([extents[name] for name in made])
+    return result.transpose([*map(made.index, dims.result)])
+
+
+def _kernel(site: Site, platform: str, name: str, mesh: AnyMesh | None) -> KernelUse:
+    """Without a mesh, the kernel is judged by shapes and the hardware's name, and not tried."""
+    if platform == "tpu":
+        return KernelUse("XLA's own")
+    if not (call := _call(site)):
+        groups = site.operand_shape(2)[-1] // site.ways("g")
+        reason = "no kernel takes its dimensions" if groups > 2 else None
+        return KernelUse("a dense matmul", reason, max(groups, 1))
+    if platform == "cpu":
+        return KernelUse("tiles")
+    kernel, reason = choice.foresee(call, planned_for(platform, name, mesh), mesh is not None)
+    slowdown, moved, launches = choice.work(kernel, call)
+    blocks = math.prod(site.operand_shape(2)[:-1])
+    # Each block reads all the matrices, or adds to all their sums in float32.
+    again = (blocks - 1) * call.groups * call.k * call.n * (12 if call.contracts else 2)
+    return KernelUse(kernel, reason, slowdown, blocks * moved + again, blocks * launches)
+
+
+def _in_use(op: Op) -> list[float]:
+    dims, share = _Dims.of(op), 1 / op.params.get(_SHARES, 1)
+    return [share if dims.ragged in own else 1 for own in dims[:4]]
 
 
 def _scratch(site: Site, platform: str) -> int:
@@ -180,7 +225,9 @@ def _scratch(site: Site, platform: str) -> int:
     dims, (x, y, _), (result,) = _Dims.of(site.op), site.op.operands, site.op.results
     contracts, made = dims.ragged in dims.rhs, math.prod(site.result_shape())
     blocks = max(math.prod(site.operand_shape(2)[:-1]), 1)
-    widens = contracts and platform != "tpu" and result.itemsize < 4 and _has_tiles(site, dims)
+    call = _call(site) if platform != "tpu" else None
+    is_tiled = bool(call and choice.foresee(call, Target(platform), False).kernel == "tiles")
+    widens = contracts and result.itemsize < 4 and is_tiled
     sums = widens + (contracts and blocks > 1)  # of one block, and of them all
     other = math.prod(site.operand_shape(1)) * y.itemsize if contracts else made * result.itemsize
     rows = (math.prod(site.operand_shape()) * x.itemsize + other) // blocks
@@ -198,7 +245,7 @@ def _part(op: Op) -> Groups | None:
     return Groups(contracts, functools.partial(_in_blocks, op))
 
 
-def _in_blocks(op: Op, rewriter: Rewriter, x: Value, y: Value, sizes: Value) -> Value:
+def _in_blocks(op: Op, rewriter: Rewriter, x: Value, y: Value, sizes: Value, zeroes: bool) -> Value:
     """The blocks come just before the rows, and the shares are a batch dimension."""
     dims, shape, (*shares, blocks, count) = _Dims.of(op), op.results[0].shape, sizes.shape
     batch: list[Label] = ["b0"] * len(shares)
@@ -217,6 +264,7 @@ def _in_blocks(op: Op, rewriter: Rewriter, x: Value, y: Value, sizes: Value) -> 
         made = (*shares, blocks, shape[0] // blocks, *shape[1:])
     new = op.copy([x, y, sizes], [Value(made, op.results[0].dtype)])
     new.params = op.params | {_NUMBERS: dims.numbers(), _SHARES: math.prod(shares)}
+    new.params |= {} if zeroes else {_UNREAD: True}
     new.operand_pin = new.result_pin = None
     (result,) = rewriter.add(new)
     if not shares or "g" in dims.rhs:
@@ -236,6 +284,8 @@ RULES = {
         _derive,
         local=_local,
         allows=_allows,
+        kernel=_kernel,
+        in_use=_in_use,
         scratch=_scratch,
         routing=_part,
         pieces=Padding(allows=_has_no_position),

@@ -31,7 +31,7 @@ from autopar.layouts.devices import compiles_only
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import AnyMesh, MeshShape
 from autopar.layouts.specs import read_pin
-from autopar.ops.attention.target import assuming
+from autopar.ops.target import assuming
 from autopar.plan.plan import Plan
 from autopar.plan.saving import offloaded_arguments
 from autopar.spmd.graph import pin_of

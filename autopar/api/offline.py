@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import math
 import numbers
 import os
@@ -17,7 +16,7 @@ from autopar.cost.hardware import Hardware, named_hardware
 from autopar.cost.presets import CHIPS, GPUS, Chip, Gpu, chip_named
 from autopar.cost.torus import slice_shape
 from autopar.errors import AutoparError
-from autopar.extras import optional_import
+from autopar.extras import cuda_plugins, optional_import
 from autopar.layouts.devices import arrange
 
 _MOST_DEVICES = 2**16
@@ -81,8 +80,7 @@ def _tpus(name: str, count: int) -> list[Any]:
 
 
 def _gpus(name: str, count: int) -> list[Any]:
-    plugins = [p for p in importlib.metadata.entry_points(group="jax_plugins") if "cuda" in p.name]
-    if not plugins:
+    if not (plugins := cuda_plugins()):
         raise AutoparError(
             "This needs JAX's CUDA plugin. Install it with `pip install 'autopar[cuda]'`."
         )

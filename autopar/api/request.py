@@ -264,7 +264,8 @@ def _check_pipeline(wanted: Pipeline | Literal[False] | None, saved: Graph) -> N
     else:
         agrees = wanted is None or not table
     if not agrees:
-        has = Pipeline(table.axis, table.microbatches, table.repeats) if table else "no pipeline"
+        own = table and Pipeline(table.axis, table.microbatches, table.repeats, table.schedule)
+        has = own or "no pipeline"
         raise AutoparError(f"The saved plan has {has}. Drop pipeline={wanted}, or plan again.")
 
 

@@ -100,16 +100,20 @@ def seconds_in_pieces(
     return pieces * kernel_seconds(node, placement, flops, sizes, machine)
 
 
-def attention_seconds(op: Op, flops: float, machine: Machine) -> float:
-    """Of a flash kernel that does so much arithmetic on operands like this op's."""
+def fused_seconds(op: Op, flops: float, machine: Machine, attends: bool = True) -> float:
+    """Of a fused kernel that does so much arithmetic on operands like this op's."""
     hardware = machine.hardware
-    return machine.compute_seconds(flops / (hardware.attention_share * _speed(op, hardware)), 0)
+    share = hardware.attention_share if attends else hardware.matmul_share
+    return machine.compute_seconds(flops / (share * _speed(op, hardware)), 0)
 
 
 def _local_sizes(node: Node, placement: Placement, mesh: MeshShape) -> list[int]:
-    """The elements of each operand, and then of each result."""
+    """The elements that it touches of each operand, and then of each result."""
     values, layouts = node.op.operands + node.op.results, placement.operands + placement.results
-    return [x.size // mesh.ways(own.split_axes) for x, own in zip(values, layouts, strict=True)]
+    sizes = [x.size // mesh.ways(own.split_axes) for x, own in zip(values, layouts, strict=True)]
+    if not node.traits.in_use:
+        return sizes
+    return [round(n * share) for n, share in zip(sizes, node.traits.in_use(node.op), strict=True)]
 
 
 def kernel_use(node: Node, placement: Placement, machine: Machine) -> KernelUse:
@@ -128,7 +132,7 @@ def kernel_seconds(
     if not flops:
         return machine.compute_seconds(0, touched)
     hardware = machine.hardware
-    share = hardware.attention_share if node.traits.kernel else hardware.matmul_share
+    share = hardware.attention_share if node.traits.attends else hardware.matmul_share
     share *= _speed(node.op, hardware) * _filled(node, sizes, flops, hardware)
     use = kernel_use(node, placement, machine) if node.traits.kernel else KernelUse("")
     steps = machine.compute_seconds(0, use.moved_bytes) + use.launches * hardware.matmul_latency
@@ -156,7 +160,7 @@ def _filled(node: Node, sizes: Sequence[int], flops: float, hardware: Hardware) 
     def of_tiles(side: int) -> float:
         return side / (side + -side % hardware.matmul_tile) if side else 1.0
 
-    if node.traits.kernel:  # each of attention's products has one side as short as a head is wide
+    if node.traits.attends:  # each of its products has one side as short as a head is wide
         return of_tiles(op.operands[0].shape[-1])
     sizes = [max(size, 1) for size in (*sizes[:2], sizes[len(op.operands)])]
     # Each element of an array is used as often as the side that the array lacks is long.

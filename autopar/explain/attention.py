@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from autopar.cost.machine import Machine
-from autopar.cost.prices import attention_seconds, compute_seconds, kernel_use, local_flops
+from autopar.cost.prices import compute_seconds, fused_seconds, kernel_use, local_flops
 from autopar.schedule.ir import Schedule
 from autopar.spmd.graph import Graph
 from autopar.transforms.attention.replacement import why_not_fused
@@ -38,7 +38,7 @@ def swaps(asked: Graph, schedule: Schedule, machine: Machine) -> list[Swap]:
     found = (
         Swap(node.op.origin.source, str(kernel_use(node, schedule.placements[node.index], machine)))
         for node in schedule.graph.nodes
-        if node.traits.kernel and node.op.origin.traceback in written
+        if node.traits.attends and node.op.origin.traceback in written
     )
     return list(dict.fromkeys(found))
 
@@ -48,7 +48,7 @@ def slow_attention(
 ) -> list[SlowAttention]:
     """The greatest saving first. A CPU has no kernel that would be quicker."""
     sites = find_sites(asked) if machine.hardware.platform != "cpu" else []
-    swapped = {node.op.origin.traceback for node in schedule.graph.nodes if node.traits.kernel}
+    swapped = {node.op.origin.traceback for node in schedule.graph.nodes if node.traits.attends}
 
     @functools.cache
     def reason(site: Site) -> str:
@@ -68,12 +68,12 @@ def slow_attention(
     plain, flash = (defaultdict[tuple[str, str], float](float) for _ in range(2))
     for node in schedule.graph.nodes if rows else ():
         origin, placement = node.op.origin, schedule.placements[node.index]
-        if (row := rows.get(origin.traceback)) and not node.traits.kernel:
+        if (row := rows.get(origin.traceback)) and not node.traits.attends:
             plain[row] += node.iterations * compute_seconds(node, placement, machine)
             if node.traits.contracts:
                 share = 0 if origin.recomputed else _BACKWARD if origin.backward else 1
                 flops = share * local_flops(node, placement, schedule.mesh)
-                flash[row] += node.iterations * attention_seconds(node.op, flops, machine)
+                flash[row] += node.iterations * fused_seconds(node.op, flops, machine)
     found = [SlowAttention(row[0], plain[row], flash[row], row[1]) for row in flash]
     found.sort(key=lambda row: row.flash_seconds - row.seconds)
     return [row for row in found if row.seconds - row.flash_seconds > _WORTH_SAYING * step_seconds]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autopar.analysis.dimensions import ends_of
 from autopar.cost.forecast import Totals, communication
 from autopar.cost.machine import Machine
-from autopar.cost.prices import attention_seconds, kernel_use, local_flops
+from autopar.cost.prices import fused_seconds, kernel_use, local_flops
 from autopar.explain import diagnosis, timing
 from autopar.explain.attention import NO_QUICKER, TURNED_OFF, SlowAttention
 from autopar.explain.diagnosis import ADVICE, Cause, describe
@@ -28,6 +28,9 @@ from autopar.traversal import reachable
 LEAST_SHARE = 0.03  # of the step, for a cost to be worth a reader's time
 _LEAST_BUBBLE = 0.2
 _WORTH_A_MESH = 0.2  # of the peak
+_FOR_A_GROUPED_KERNEL = (
+    "The quick kernel takes bfloat16 and widths that 64 divides, and needs autopar[cuda]."
+)
 _FOR_A_FUSED_KERNEL = "Give it what a fused kernel takes."
 _KINDS = {"missing rule": "fallback", "whole dimension": "repeated work"}
 
@@ -178,17 +181,18 @@ class Waste:
             yield Finding("bubble", text, "Use twice the micro-batches, or fewer stages.", gain)
 
     def _kernels(self) -> Iterator[Finding]:
-        """Attention that misses the platform's fused kernels."""
-        gains: dict[tuple[str, str], float] = defaultdict(float)
+        """Attention and grouped matmuls that miss the platform's fused kernels."""
+        gains: dict[tuple[str, str, bool], float] = defaultdict(float)
         for node, seconds in self.times.seconds.items():
-            placement = self.schedule.placements[node.index]
+            placement, attends = self.schedule.placements[node.index], node.traits.attends
             if node.traits.kernel and (use := kernel_use(node, placement, self.machine)).reason:
                 flops = local_flops(node, placement, self.machine.mesh)
-                fused = node.iterations * attention_seconds(node.op, flops, self.machine)
-                gains[node.op.origin.source, str(use)] += seconds - fused
-        for (source, kernel), gain in gains.items():
-            text = f"the attention at {short(source)} runs {kernel}"
-            yield Finding("attention", text, _FOR_A_FUSED_KERNEL, gain, source)
+                fused = node.iterations * fused_seconds(node.op, flops, self.machine, attends)
+                gains[node.op.origin.source, str(use), attends] += seconds - fused
+        for (source, kernel, attends), gain in gains.items():
+            kind = "attention" if attends else "grouped matmul"
+            fix = _FOR_A_FUSED_KERNEL if attends else _FOR_A_GROUPED_KERNEL
+            yield Finding(kind, f"the {kind} at {short(source)} runs {kernel}", fix, gain, source)
 
 
 def _written_out(row: SlowAttention) -> Finding:

@@ -188,3 +188,17 @@ def as_axis(op: str, axis: Any, shape: Sequence[int]) -> int:
             f"Use an axis from {-rank} to {rank - 1}."
         )
     return index % rank
+
+
+def with_zeros(x: Array, y: Array, shape: Sequence[int], dtype: Any) -> tuple[Array, Array, Array]:
+    """A product's operands, and zeros to collect it in that cannot be made before them. XLA would
+    make all of a layer's zeros at its start, and hold them."""
+    x, y, zero = lax.optimization_barrier((x, y, jnp.zeros((), dtype)))
+    return x, y, lax.broadcast(zero, shape)
+
+
+def uninitialised(shape: Sequence[int], dtype: Any) -> Array:
+    """On a GPU. A TPU's compiler sees by itself that the zeros are never read."""
+    empty, zeros = (partial(make, tuple(shape), dtype) for make in (lax.empty, jnp.zeros))
+    made: Array = lax.platform_dependent(cuda=empty, rocm=empty, default=zeros)
+    return made

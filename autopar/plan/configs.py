@@ -9,6 +9,8 @@ from typing import Any
 from autopar.planner.plan import SPEEDUPS
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
+from autopar.transforms.experts import ExpertExchange
+from autopar.transforms.experts.owned_rows import OwnedRows
 from autopar.transforms.offload import Offload, OffloadState
 from autopar.transforms.pipeline import Stages
 from autopar.transforms.pipeline.rolling import Roll
@@ -18,7 +20,8 @@ from autopar.transforms.remat.split import SplitLayers
 from autopar.transforms.tiling import Chunks, MicroBatches
 
 _FOR_MEMORY = MicroBatches, SplitLayers, Remat, Offload, Chunks, OffloadState, Regather
-_KINDS = {kind.name: kind for kind in (FlashAttention, *SPEEDUPS, Roll, Stages, *_FOR_MEMORY)}
+_FOR_TIME = FlashAttention, *SPEEDUPS, ExpertExchange, OwnedRows, Roll, Stages
+_KINDS = {kind.name: kind for kind in (*_FOR_TIME, *_FOR_MEMORY)}
 
 
 def encode(value: Any) -> Any:

@@ -21,6 +21,8 @@ from autopar.schedule.passes import build_schedule
 from autopar.spmd.graph import Graph
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Transform
+from autopar.transforms.experts import shares_of
+from autopar.transforms.experts.owned_rows import OwnedRows
 from autopar.transforms.offload import Offload, OffloadState
 from autopar.transforms.pipeline import Stages
 from autopar.transforms.regather import Regather
@@ -39,6 +41,7 @@ class Config(NamedTuple):
     offload: Offload | None = None
     chunks: Chunks | None = None
     stages: Stages | None = None
+    owned_rows: OwnedRows | None = OwnedRows()  # if the experts are dealt out
     state: OffloadState | None = None
     regather: Regather | None = None
 
@@ -53,7 +56,9 @@ class Config(NamedTuple):
     @property
     def transforms(self) -> tuple[Transform, ...]:
         residuals = self.split, self.remat, self.offload
-        later = *residuals, self.chunks, self.stages, self.state, self.regather
+        has_shares = any(shares_of(each) > 1 for each in self.speedups)
+        owned = self.owned_rows if has_shares else None
+        later = *residuals, self.chunks, self.stages, owned, self.state, self.regather
         return (*self.before_residuals, *filter(None, later))
 
     @property

@@ -16,6 +16,7 @@ from autopar.ir.program import Value
 from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
 from autopar.planner.pricing import fit_by_layouts
 from autopar.planner.residuals import Keeping, Residuals
+from autopar.transforms.experts import by_batch_rows, shares_of
 from autopar.transforms.offload import OffloadState
 from autopar.transforms.pipeline.batches import NoPipeline, batch_loops
 from autopar.transforms.pipeline.proposals import Staging
@@ -187,7 +188,7 @@ class _Fitter:
                 yield (chunked := self._recomputing(config, True, leader)).solution
                 if self._rank(chunked) < self._rank(leader):
                     leader, chunks = chunked, True
-        count = 1
+        count, config = 1, self._in_rows(config)
         for _ in range(thresholds.MICRO_BATCH_COUNTS):
             solution = leader.solution
             if solution.held <= limit and (
@@ -198,7 +199,7 @@ class _Fitter:
                 return
             arguments = solution.usage.arguments
             wanted = (solution.held - arguments) / max(limit - arguments, self.room / 2)
-            batches = self._micro_batches(math.ceil(count * max(wanted, 2)))
+            batches = self._micro_batches(config, math.ceil(count * max(wanted, 2)))
             if batches is None or batches.tile.pieces == count:
                 return
             count = batches.tile.pieces
@@ -219,8 +220,16 @@ class _Fitter:
     def _rank(self, tried: _Attempt) -> tuple[float, float]:
         return max(tried.solution.held - self.limit, 0), tried.solution.seconds
 
-    def _micro_batches(self, least: int) -> MicroBatches | None:
-        speedups = self.quickest.config.for_speed
+    def _in_rows(self, config: Config) -> Config:
+        """Micro-batches need a mixture of experts to sort each row of the batch by itself."""
+        if self.staging or not (config.speedups and (shares := shares_of(config.speedups[-1]))):
+            return config
+        graph = self.planner.transformed(config.for_speed[:-1])
+        experts = by_batch_rows(graph, graph.mesh.devices, shares)
+        return config._replace(speedups=(*config.speedups[:-1], experts)) if experts else config
+
+    def _micro_batches(self, config: Config, least: int) -> MicroBatches | None:
+        speedups = config.for_speed
         for batches in MicroBatches.propose(self.planner.transformed(speedups), least):
             with contextlib.suppress(AutoparError):  # a pin does not divide the pieces
                 self.planner.transformed((*speedups, batches))
@@ -228,7 +237,7 @@ class _Fitter:
         return None
 
     def _chunks(self, config: Config) -> Chunks | None:
-        config = config._replace(stages=None, state=None, regather=None)
+        config = config._replace(stages=None, owned_rows=None, state=None, regather=None)
         graph = self.planner.graph(config)
         batches = batch_loops(layer_scans(graph), graph) if self.staging else {}
         chunks = Chunks.propose(graph, self.room, list(batches.values()))
@@ -248,6 +257,9 @@ class _Fitter:
         policies = residuals.policies
         config = config._replace(regather=Regather() if policies.are_unrolled else None)
         rate, price = _growth(policies) / quickest.graph.mesh.devices, policies.price
+        if config.stages:
+            table = config.stages.table(planner.transformed(config.before_residuals))
+            rate *= table.held / table.microbatches
         tried: dict[Keeping, _Attempt] = {}
 
         def attempt(budget: float) -> _Attempt:

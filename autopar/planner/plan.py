@@ -20,7 +20,7 @@ from autopar.progress import Progress
 from autopar.spmd.graph import Graph
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Speedup
-from autopar.transforms.experts import ExpertGroups
+from autopar.transforms.experts import ExpertGroups, by_batch_rows, shares_of, within_stages
 from autopar.transforms.offload import OffloadState
 from autopar.transforms.pad import Pad
 from autopar.transforms.per_matrix import PerMatrix
@@ -125,6 +125,8 @@ def with_speedups(planner: Evaluator, start: Config, kinds: Sequence[type[Speedu
     chosen = _best_layouts(planner, start)
     for kind in kinds:
         before = chosen
+        if before.graph is not planner.graph(unfused := before.config._replace(owned_rows=None)):
+            before = planner.evaluate(unfused)  # whose values a speedup names
         for transform in kind.propose(before):
             planner.progress(f"trying {transform.name}")
             config = start._replace(speedups=(*before.config.speedups, transform))
@@ -219,24 +221,27 @@ def may_gain_by_pipeline(compute_seconds: float, seconds: float) -> bool:
 def _with_pipeline(planner: Evaluator, start: Config, wanted: Pipeline, budget: Budget) -> Solution:
     if start.propagates and not wanted.repeats:  # more would send the weights round
         wanted = dataclasses.replace(wanted, repeats=1)
-    plain = with_speedups(planner, _with_scanned_layers(planner, start), _BEFORE_PIPELINE)
+    scanned = _with_scanned_layers(planner, start)
+    if in_rows := _in_rows(planner, scanned):
+        plain = _best_layouts(planner, in_rows)
+    else:
+        plain = with_speedups(planner, scanned, _BEFORE_PIPELINE)
     planner.progress("planning the pipeline")
     stagings = list(Layers(plain, plain.graph).stagings(wanted))
-    staging, quickest = _quickest_staging(planner, plain.config, stagings)
-    quickest = _with_lean_stacks(planner, quickest, budget)
-    return fit_in_memory(planner, quickest, budget, staging=staging)
+    return _staged(planner, *_quickest_staging(planner, plain.config, stagings, budget), budget)
 
 
 def _or_pipelined(
     planner: Evaluator, quickest: Solution, rival: Solution, budget: Budget
 ) -> Solution:
     """Each step costs more than the last, and each gives a time that the next can only exceed."""
-    is_suited = all(isinstance(each, _BEFORE_PIPELINE) for each in quickest.config.speedups)
-    plain = (
-        quickest
-        if is_suited
-        else _best_layouts(planner, Config(quickest.config.attention, state=quickest.config.state))
-    )
+    start = Config(quickest.config.attention, state=quickest.config.state)
+    if all(isinstance(each, _BEFORE_PIPELINE) for each in quickest.config.speedups):
+        plain = quickest
+    else:
+        has_experts = any(map(shares_of, quickest.config.speedups))
+        in_rows = has_experts and _in_rows(planner, _with_scanned_layers(planner, start))
+        plain = _best_layouts(planner, in_rows or start)
     config = _with_scanned_layers(planner, plain.config)
     layers, hopes = Layers(plain, planner.graph(config)), dict[Staging, float]()
     # Whatever recomputation the rival needs, a pipeline needs too.
@@ -252,11 +257,10 @@ def _or_pipelined(
     if not hopeful:
         return rival
     hopeful.sort(key=hopes.__getitem__)
-    staging, staged = _quickest_staging(planner, config, hopeful[: thresholds.PIPELINES])
-    staged = _with_lean_stacks(planner, staged, budget)
+    staging, staged = _quickest_staging(planner, config, hopeful[: thresholds.PIPELINES], budget)
     seconds = rival.seconds if rival.usage.peak <= budget.limit else math.inf
     if may_gain_by_pipeline(staged.seconds, seconds):
-        staged = fit_in_memory(planner, staged, budget, rival, staging)
+        staged = _staged(planner, staging, staged, budget, rival)
     return (
         best([rival, staged], budget.limit)
         if may_gain_by_pipeline(staged.seconds, seconds)
@@ -273,8 +277,14 @@ def _with_scanned_layers(planner: Evaluator, config: Config) -> Config:
     return rolled if needs_rolling(planner.graph(config), lambda: planner.graph(rolled)) else config
 
 
+def _in_rows(planner: Evaluator, config: Config) -> Config | None:
+    """With a mixture of experts that sorts each row of the batch by itself, if there is one."""
+    experts = by_batch_rows(planner.graph(config), 1, 1)
+    return experts and config._replace(speedups=(*config.speedups, experts))
+
+
 def _quickest_staging(
-    planner: Evaluator, plain: Config, stagings: Sequence[Staging]
+    planner: Evaluator, plain: Config, stagings: Sequence[Staging], budget: Budget
 ) -> tuple[Staging, Solution]:
     """A pipeline gathers weights once a step. There is little compute beside to hide that, and it
     sends so little that by bytes alone it would always beat tensor parallelism."""
@@ -282,5 +292,38 @@ def _quickest_staging(
     tried = []
     for staging in stagings:
         planner.progress(f"trying a pipeline over {staging.wanted.axis}")
-        tried.append((staging, planner.evaluate(config._replace(stages=staging.propose()))))
-    return min(tried, key=lambda pair: pair[1].seconds)
+        for own in _with_dealt_experts(planner, config, staging.wanted.axis, budget.limit):
+            tried.append((staging, planner.evaluate(own._replace(stages=staging.propose()))))
+    staging, quickest = min(tried, key=lambda pair: pair[1].seconds)
+    return staging, _with_lean_stacks(planner, quickest, budget)
+
+
+def _with_dealt_experts(
+    planner: Evaluator, config: Config, axis: str, limit: float
+) -> list[Config]:
+    if not (config.speedups and shares_of(config.speedups[-1])):
+        return [config]
+    before = config._replace(speedups=config.speedups[:-1])
+    dealt = within_stages(planner.graph(before), axis, limit)
+    return [before._replace(speedups=(*before.speedups, x)) for x in dealt] or [config]
+
+
+def _staged(
+    planner: Evaluator,
+    staging: Staging,
+    quickest: Solution,
+    budget: Budget,
+    rival: Solution | None = None,
+) -> Solution:
+    """A pipeline within the budget. 1F1B comes before computing anything again."""
+    tried = []
+    if quickest.held > budget.limit and (other := staging.alternating()):
+        planner.progress("trying 1F1B")
+        with contextlib.suppress(NoPipeline):
+            lean = planner.evaluate(quickest.config._replace(stages=other.propose()))
+            tried.append(fit_in_memory(planner, lean, budget, rival, other))
+            is_as_quick = not is_gain(quickest.seconds, lean.seconds, thresholds.OVERLAP_GAIN)
+            if is_as_quick and tried[0].held <= budget.limit:
+                return tried[0]
+    tried.append(fit_in_memory(planner, quickest, budget, rival, staging))
+    return best(tried, budget.limit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,23 +12,42 @@ from autopar.ir.scan import scans_in
 from autopar.report.digest import PlanView
 from autopar.report.markup import Content, Markup, tag
 from autopar.report.names import count_of
-from autopar.transforms.pipeline.schedule import PipelineSchedule, pipeline_of
+from autopar.transforms.pipeline.schedule import (
+    Alternating,
+    PipelineSchedule,
+    pipeline_of,
+    timetable,
+)
 
-_COLUMNS, _LINES = 40, 4  # of text, for one pass
-_WIDTH, _LABEL, _ROW, _MOST_ROWS, _MOST_CELLS = 1040, 64, 18, 16, 40
+_COLUMNS, _LINES = 61, 4  # of text
+_WIDTH, _LABEL, _ROW, _MOST_ROWS, _MOST_NUMBERS, _MOST_BOXES = 1040, 64, 18, 16, 80, 321
+
+_NAMES = {"gpipe": ("plain", "circular"), "1f1b": ("1F1B", "interleaved 1F1B")}
 
 
-class _Pass(NamedTuple):
+class _Chart(NamedTuple):
+    """A column is one pass's part of a tick, in the order in which they run."""
+
     table: PipelineSchedule
-    is_backward: bool
-
-    def place(self, stage: int) -> int:
-        return self.table.stages - 1 - stage if self.is_backward else stage
+    work: np.ndarray  # [column, stage]: as in the timetable
+    is_backward: np.ndarray  # of each column
 
 
-def _passes(view: PlanView) -> list[_Pass]:
-    loops = scans_in(view.schedule.graph.program.walk())
-    return [_Pass(loop.pipeline, loop.op.origin.backward) for loop in loops if loop.pipeline]
+def _chart(view: PlanView) -> _Chart | None:
+    loops = [x for x in scans_in(view.schedule.graph.program.walk()) if x.pipeline]
+    if not loops:
+        return None
+    table = loops[0].pipeline
+    if isinstance(table, Alternating):
+        columns = sorted(
+            (t + table.lag * back, back) for t in range(table.ticks) for back in (0, 1)
+        )
+    else:
+        passes = [int(loop.op.origin.backward) for loop in loops]
+        columns = [(t + table.lag * back, back) for back in passes for t in range(table.ticks)]
+    ticks, backs = np.array(columns).T
+    both = np.stack([timetable(table, is_backward) for is_backward in (False, True)])
+    return _Chart(table, both[backs, ticks], backs > 0)
 
 
 def described(view: PlanView) -> str:
@@ -37,52 +57,56 @@ def described(view: PlanView) -> str:
     rounds = f" in {table.repeats} rounds" * (table.repeats > 1)
     spare = table.rows * table.stages - table.layers
     padded = f" ({spare} of padding in all)" * bool(spare)
+    name = _NAMES[table.schedule][table.repeats > 1]
+    holds = f"; holds {table.held:g} at a time" * (table.held < table.microbatches)
     return (
-        f"{table.schedule} schedule over {table.axis}: {table.stages} stages of "
+        f"{name} schedule over {table.axis}: {table.stages} stages of "
         f"{count_of(table.rows, 'layer')}{padded}, {table.microbatches} micro-batches{rounds}; "
-        f"bubble {table.bubble:.0%}"
+        f"bubble {table.bubble:.0%}{holds}"
     )
 
 
 def lines(view: PlanView) -> list[str]:
-    """A column is a tick, with the last digit of its micro-batch, or else several ticks."""
-    if not (passes := _passes(view)):
+    """A micro-batch shows as its last digit going forwards, and as a letter going backwards. If the
+    columns are too many, some are left out, and the others show only their direction."""
+    if not (chart := _chart(view)):
         return []
-    table = passes[0].table
-    ticks = np.linspace(0, table.ticks - 1, min(table.ticks, 2 * _COLUMNS // max(len(passes), 2)))
-
-    def cells(each: _Pass, stage: int) -> str:
-        _, numbers, busy = table.work(ticks.round().astype(int), each.place(stage))
-        marks = (numbers % 10).astype(str) if len(ticks) == table.ticks else "#"
-        return "".join(np.where(busy, marks, "."))
-
-    rows = [
-        f"  stage {stage:<3} " + " | ".join(cells(each, stage) for each in passes)
-        for stage in _spread(table.stages, _LINES)
-    ]
-    rows[0] += "  " + " | ".join("backward" if each.is_backward else "forward" for each in passes)
+    table, work, is_backward = chart
+    shown = _spread(len(work), _COLUMNS)
+    digits = "0123456789abcdefghij" if len(shown) == len(work) else "F" * 10 + "B" * 10
+    marks = np.array([*digits])[work % table.microbatches % 10 + 10 * is_backward[:, None]]
+    cells = np.where(work < 0, ".", marks)[shown]
+    rows = [f"  stage {at:<3} {''.join(cells[:, at])}" for at in _spread(table.stages, _LINES)]
+    if is_backward.any() and len(shown) == len(work):
+        rows[0] += "  0-9 forward, a-j backward"
     return [f"Pipeline {described(view)}", *rows]
 
 
 def picture(view: PlanView) -> Content:
-    if not (passes := _passes(view)):
+    if not (chart := _chart(view)):
         return ""
-    table = passes[0].table
-    stages, unit = _spread(table.stages, _MOST_ROWS), (_WIDTH - _LABEL) / table.ticks / len(passes)
-    run = 1 if table.ticks <= _MOST_CELLS else table.microbatches  # ticks that share a box
+    table, work, is_backward = chart
+    stages, shown = _spread(table.stages, _MOST_ROWS), _spread(len(work), _MOST_BOXES)
+    unit, is_numbered = (_WIDTH - _LABEL) / len(shown), len(work) <= _MOST_NUMBERS
 
     def boxes(row: int, stage: int) -> Iterator[Markup]:
-        top = row * _ROW
+        top, left = row * _ROW, float(_LABEL)
         yield tag("text", f"stage {stage}", x=0, y=top + _ROW - 5)
-        for at, each in enumerate(passes):
-            for turn, number in np.ndindex(table.repeats, table.microbatches // run):
-                tick = at * table.ticks + each.place(stage) + turn * table.period + number
-                left, kind = _LABEL + tick * unit, "backward" if each.is_backward else "forward"
-                size = {"width": f"{max(run * unit - 1, 0.5):.1f}", "height": _ROW - 2}
+        numbers = np.where(
+            work[:, stage] < 0, -1, work[:, stage] % table.microbatches * is_numbered
+        )
+        for (number, back), run in itertools.groupby(
+            (numbers[at], is_backward[at]) for at in shown
+        ):
+            width = unit * len(list(run))
+            if number >= 0:
+                size = {"width": f"{max(width - 1, 0.5):.1f}", "height": _ROW - 2}
+                kind = "backward" if back else "forward"
                 yield tag(f"rect.{kind}", x=f"{left:.1f}", y=top, **size)
-                if run == 1:
-                    middle = {"x": f"{left + unit / 2:.1f}", "text_anchor": "middle"}
-                    yield tag("text", str(number), y=top + _ROW - 5, **middle)
+            if number >= 0 and is_numbered:
+                middle = {"x": f"{left + width / 2:.1f}", "text_anchor": "middle"}
+                yield tag("text", str(number), y=top + _ROW - 5, **middle)
+            left += width
 
     drawing = tag(
         "svg.wide",
@@ -91,10 +115,10 @@ def picture(view: PlanView) -> Content:
         role="img",
         aria_label=f"A {described(view)}",
     )
-    box = "one micro-batch" if run == 1 else f"all {table.microbatches} micro-batches"
+    box = f"A box is one micro-batch in {count_of(table.group, 'layer')}. " * is_numbered
     caption = (
-        f"A {described(view)}. Ticks run across, the backward pass's in the full shade. A box is "
-        f"{box} in {count_of(table.group, 'layer')}, and the gaps are the bubble."
+        f"A {described(view)}. Ticks run across, the backward pass's in the full shade. {box}"
+        "The gaps are the bubble."
     )
     return tag("figure", drawing, tag("figcaption", caption))
 

@@ -31,9 +31,10 @@ ASSUMED_ITERATIONS = 8
 
 
 def expected_runs(op: Op, traits: OpTraits) -> float:
-    """How often each region runs for one run of its op. Branches are taken to be equally likely."""
+    """How often each region runs for one run of its op. Branches are taken to be equally likely,
+    unless a pass has noted the odds of the only one that does any work."""
     if traits.alternatives:
-        return 1 / len(op.regions)
+        return float(op.params.get("odds", 1 / len(op.regions)))
     iterations = traits.iterations(op) if traits.iterations else 1
     return ASSUMED_ITERATIONS if iterations is None else iterations
 
@@ -218,7 +219,8 @@ class _Index:
             traits = rule.traits
             if traits.ports:
                 for port in traits.ports(op):
-                    self._add_port("port", port, Op(op.name, [], [], origin=op.origin), iterations)
+                    origin = replace(op.origin, manual=port.manual) if port.manual else op.origin
+                    self._add_port("port", port, Op(op.name, [], [], origin=origin), iterations)
                 for region in op.regions:
                     self._add_block(region, iterations * expected_runs(op, traits))
                 continue

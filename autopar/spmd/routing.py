@@ -12,6 +12,9 @@ from autopar.ir.program import Value
 if TYPE_CHECKING:
     from autopar.spmd.rewriter import Rewriter
 
+# The ops that only autopar's own transforms make. rules/experts.py says what they do.
+DISPATCH, COLLECT, ON_OWNED_ROWS = "dispatch_rows", "collect_rows", "on_owned_rows"
+
 
 class Count(NamedTuple):
     """Each element is its own index along a dimension."""
@@ -43,9 +46,10 @@ class Groups(NamedTuple):
     second factor, and the groups' sizes."""
 
     contracts: bool  # the second factor has those rows too, and the result an entry for each group
-    # (rewriter, rows, second factor, sizes): the product of rows in blocks, each with sizes of its
-    # own. If the sizes have three dimensions, the first deals the groups out in equal shares.
-    in_blocks: Callable[[Rewriter, Value, Value, Value], Value]
+    # (rewriter, rows, second factor, sizes, whether rows in no group must be zero): the product of
+    # rows in blocks, each with sizes of its own. If the sizes have three dimensions, the first
+    # deals the groups out in equal shares.
+    in_blocks: Callable[[Rewriter, Value, Value, Value, bool], Value]
 
 
 Part = Count | Sum | Sort | Rows | Groups

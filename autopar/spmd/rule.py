@@ -61,6 +61,7 @@ class Port(NamedTuple):
     # A scan's operand or a checkpoint's: gathering it first would hold what was split to save room.
     stays_split: bool = False
     reduced: bool = False  # never a partial sum
+    manual: frozenset[str] = frozenset()  # axes along which the values differ from device to device
 
 
 class OpTraits(NamedTuple):
@@ -73,6 +74,9 @@ class OpTraits(NamedTuple):
     allows: Callable[[Site], bool] | None = None  # limits that the factors cannot express
     # (site, platform, the hardware's name, the mesh if kernels are to be tried on its devices)
     kernel: Callable[[Site, str, str, AnyMesh | None], KernelUse] | None = None
+    attends: bool = False  # its kernel is attention's, and not a matmul's
+    # If its arrays have room for more rows than it is likely to get: the share in use of each.
+    in_use: Callable[[Op], Sequence[float]] | None = None
     # Bytes that one device of a platform holds while the op runs, beyond operands and results.
     scratch: Callable[[Site, str], int] | None = None
     rewrite: Rewrite | None = None  # to a form that splits better

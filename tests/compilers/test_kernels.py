@@ -173,7 +173,7 @@ def test_tokamaxs_values_and_gradients_in_tritons_interpreter():
 
 def test_a_kernel_that_lowers_and_does_not_compile_gives_way(monkeypatch):
     monkeypatch.setattr(cudnn, "refusal", lambda *_: None)  # so Blackwell is asked for wide heads
-    monkeypatch.setattr(choice, "_why_no_tokamax", lambda: "no tokamax")
+    monkeypatch.setattr(choice, "why_no_tokamax", lambda _: "no tokamax")
     with pytest.warns(ap.AutoparWarning, match="blockwise.*cudnn kernel fails.*JaxRuntimeError"):
         assert compiled_kernels("b200", dense, 256, 136, BF16) == {"__cudnn$fmhaSoftmax"}
 

@@ -15,7 +15,7 @@ from autopar.cost import calibration, host, presets, torus
 from autopar.cost.attained import IN_FULL
 from autopar.cost.machine import Machine
 from autopar.exchange.transfer import transfer
-from autopar.ops.attention.target import generation_of
+from autopar.ops.target import generation_of
 
 ROOT = Path(__file__).parents[2]
 FIELDS = [field.name for field in dataclasses.fields(ap.Hardware)]

@@ -4,16 +4,18 @@ import jax
 import numpy as np
 
 import autopar as ap
-from autopar.transforms.experts import ExpertGroups
+from autopar.transforms.experts import ExpertExchange, ExpertGroups
 from tests.fuzz.random_programs import MESHES, random_spec
-from tests.fuzz.random_variants import forced
+from tests.fuzz.random_variants import divisor, forced
 from tests.rules.running import assert_same
 from tests.support import floats, make_mesh, sent_bytes
 from tests.transforms import mixtures
 
 
-def always_in(groups, shares):
+def always_in(groups, shares, pieces=None):
     """Small programs seldom gain by it, so the search is left no choice."""
+    if pieces:
+        return forced(lambda graph: ExpertExchange(groups, shares, pieces))
     return forced(lambda graph: ExpertGroups(groups, shares))
 
 
@@ -28,12 +30,16 @@ def experts(rng):
     args = mixtures.weights(count, 6, 4, layers=layers, skew=skew), floats(24, 6)
     shares = rng.choice([n for n in (1, 1, 2, 3, 4, 6) if count % n == 0])
     groups = rng.choice([1, 2, 3, 4, 8, 12][shares == 1 :])
+    pieces = None
+    if shares > 1 and rng.random() < 0.6:
+        groups = divisor(rng, 24 // shares)
+        pieces = divisor(rng, 24 // shares // groups)
     sizes = dict(zip("xyz", rng.choice(MESHES), strict=False))
     specs = jax.tree.map(lambda x: random_spec(rng, x.shape, sizes), args)
-    print(f"{mixture}, {layers=}, {is_checkpointed=}, {skew=}, {groups=}, {shares=}")
+    print(f"{mixture}, {layers=}, {is_checkpointed=}, {skew=}, {groups=}, {shares=}, {pieces=}")
     print(f"{specs} on {sizes}")
     step = ap.parallelize(fn, make_mesh(**sizes), specs, strategy="propagate")
-    with always_in(groups, shares):
+    with always_in(groups, shares, pieces):
         compiled, plan = step.lower(*args).compile(), step.plan(*args)
     want = jax.jit(fn)(*args)
     largest = max(1, *(np.abs(y).max() for y in jax.tree.leaves(want)))

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar import compat, ops
 from autopar.ops.attention import choice, cudnn, kernels
-from autopar.ops.attention.target import Target
+from autopar.ops.target import Target
 from tests.fuzz.random_rings import keys_stay_split_over
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit, with_gradients

@@ -16,7 +16,7 @@ from autopar import AutoparWarning, ops
 from autopar.ops import attention
 from autopar.ops.attention import blockwise, choice, mask_of, splash
 from autopar.ops.attention.call import call_of
-from autopar.ops.attention.target import target_of
+from autopar.ops.target import target_of
 from tests.ops import reference
 from tests.ops.reference import assert_close, normal, quick_jit
 from tests.support import needs_triton
@@ -238,7 +238,7 @@ def break_lowering(monkeypatch):
 )
 def test_a_back_end_that_is_gone_falls_back_and_says_so(platform, damage, monkeypatch):
     damage(monkeypatch)
-    monkeypatch.setattr(choice, "_why_no_tokamax", lambda: "no tokamax")
+    monkeypatch.setattr(choice, "why_no_tokamax", lambda _: "no tokamax")
     monkeypatch.setattr(choice, "_failure", cache(choice._failure.__wrapped__))
     with pytest.warns(
         AutoparWarning, match=f"blockwise kernel on {platform}: the .* kernel fails to compile"

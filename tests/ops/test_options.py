@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from autopar import ops, parallelize
 from autopar.ops.attention import blockwise, choice, kernels, splash
 from autopar.ops.attention.call import call_of
-from autopar.ops.attention.target import Target
+from autopar.ops.target import Target
 from tests.fuzz.random_rings import keys_stay_split_over
 from tests.ops.reference import (
     assert_close,

@@ -2,23 +2,19 @@
 
 import importlib
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopar import compat
 from autopar.ops.attention import cudnn
 from autopar.ops.attention.call import Call, call_of
 from autopar.ops.attention.mask import Mask
 from autopar.ops.attention.stand_in import StandIn
-from autopar.ops.attention.target import AMPERE, HOPPER, Target, one_device
+from autopar.ops.target import AMPERE, HOPPER, Target, failure, why_no_tokamax
 
 # Best first. Ours comes before tokamax's, whose backward pass does not skip other segments.
 KERNELS = {
@@ -92,25 +88,10 @@ def _refusal(kernel: str, call: Call, target: Target) -> str | None:
     if kernel == "tokamax":
         if call.softcap and call.gradient:
             return "tokamax has no gradient for a soft cap"
-        return _why_no_tokamax()
+        return why_no_tokamax("autopar.ops.attention.tokamax")
     if max(call.batch, call.heads) >= 2**16:
         return "pallas takes at most 65,535 batch rows and as many heads"
     return None if compat.PALLAS_HAS_TRITON else "pallas needs a JAX before 0.12.2"
-
-
-@cache
-def _why_no_tokamax() -> str | None:
-    try:
-        importlib.import_module("autopar.ops.attention.tokamax")
-    except ModuleNotFoundError as error:
-        return f"{error.name} is missing, which autopar[cuda] installs from Python 3.12 on"
-    except Exception as error:  # It, or a library under it, may lag behind JAX in any way.
-        return f"tokamax cannot be imported ({_first_line(error)})"
-    return None
-
-
-def _first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
 
 
 def _small(call: Call) -> Call:
@@ -128,8 +109,7 @@ def _small(call: Call) -> Call:
 @cache
 def _failure(kernel: str, call: Call, target: Target, stand_in: bool = True) -> str | None:
     """Why a kernel fails to lower, or to compile if there is a device to compile for."""
-    where = target.device and NamedSharding(Mesh([target.device], "device"), PartitionSpec())
-    array: Any = partial(jax.ShapeDtypeStruct, sharding=where)
+    array = jax.ShapeDtypeStruct
     q = array((1, call.tq, call.heads, call.dim), call.dtype)
     k = array((1, call.tk, call.kv_heads, call.dim), call.dtype)
     mask = Mask(*(array(x.shape[:2], "int32") for x in (q, q, k, k)))
@@ -138,19 +118,11 @@ def _failure(kernel: str, call: Call, target: Target, stand_in: bool = True) -> 
     given = ("keep", call.mask, "bool"), ("bias", call.bias, "float32")
     arrays = {name: array(shape, dtype) for name, shape, dtype in given if shape}
 
-    def attempt() -> None:
-        function = implementation(kernel, call, target, 1.0, stand_in=stand_in)
-        with lowering(kernel, target) as isolate:
-            run = isolate(lambda operands, arrays: function(*operands, **arrays))
-            traced = jax.jit(run).trace((q, k, v, mask, *saved), arrays)
-            lowered = traced.lower(lowering_platforms=(target.platform,))
-        if target.device:
-            lowered.compile()
+    def run(operands: Any, arrays: Any) -> Any:
+        return implementation(kernel, call, target, 1.0, stand_in=stand_in)(*operands, **arrays)
 
-    # A new thread has none of the caller's trace, mesh and lowering around it.
-    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:
-        error = thread.submit(attempt).exception()
-    return f"the {kernel} kernel fails to compile ({_first_line(error)})" if error else None
+    error = failure(kernel, target, run, (q, k, v, mask, *saved), arrays)
+    return error and f"the {kernel} kernel fails to compile ({error})"
 
 
 def implementation(
@@ -173,18 +145,6 @@ def implementation(
     # Imported only now, since the Triton kernels are slow to import and may be missing.
     module = importlib.import_module(f"{__package__}.{'triton' if kernel == 'pallas' else kernel}")
     return partial(getattr(module, name), **params, **own.get(kernel, {"plain": call.plain}))
-
-
-@contextmanager
-def lowering(kernel: str, target: Target) -> Iterator[Callable[..., Any]]:
-    """What a fused kernel needs around its tracing and lowering. Yields as `one_device` does."""
-    with ExitStack() as stack:
-        if kernel == "tokamax":
-            stack.enter_context(compat.triton_for_cuda_12())
-        answers = {"cudnn": compat.cudnn_assumes, "tokamax": compat.triton_assumes}
-        if kernel in answers and not target.is_live:
-            stack.enter_context(answers[kernel](target.generation))
-        yield stack.enter_context(one_device(target))
 
 
 def _lacks_cudnn(target: Target) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autopar.ops.attention import blockwise, cudnn, splash
 from autopar.ops.attention.call import OPEN, Call, round_up
 from autopar.ops.attention.choice import choose
-from autopar.ops.attention.target import HOPPER, Target
+from autopar.ops.target import HOPPER, Target
 
 # An estimate. On an H100 the FlashAttention-3 paper measures Triton at about 0.7 of cuDNN.
 _TRITON_SPEED = 0.7

@@ -19,7 +19,7 @@ from autopar.ops.attention import residuals
 from autopar.ops.attention.call import OPEN, Call, round_up
 from autopar.ops.attention.mask import Mask, finite, merged, pad_tokens
 from autopar.ops.attention.packing import Runs, causal_parts, numbered, runs_of, take
-from autopar.ops.attention.target import BLACKWELL, HOPPER, Target
+from autopar.ops.target import BLACKWELL, HOPPER, Target
 
 SLOTS = 32  # segments of a row in one call, where nothing says how many there are
 _MOST_LSE = 2**29  # cuDNN's log-sum-exp has a whole row for each slot: at most 2 GiB of them

@@ -2,29 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from autopar.errors import AutoparError, AutoparWarning
 from autopar.ops.attention.call import Call, call_of, parts
-from autopar.ops.attention.choice import choose, implementation, lowering
+from autopar.ops.attention.choice import choose, implementation
 from autopar.ops.attention.mask import NO_KEY, mask_of
-from autopar.ops.attention.target import Target, target_of
 from autopar.ops.primitive import lower
+from autopar.ops.target import lower_kernel, lowered_for
 
 
 def lower_attention(
     op: str, platform: str, context: mlir.LoweringRuleContext, *values: Any, **params: Any
 ) -> Any:
     """The lowering rule of every attention primitive on every platform."""
-    call, target = call_of(op, context.avals_in, params), _target(platform, context)
+    call, target = call_of(op, context.avals_in, params), lowered_for(platform, context)
     partitioned = _is_partitioned(context)
     kernel, reason = choose(call, target, partitioned)
     if call.kernel not in (None, kernel):
@@ -40,21 +38,7 @@ def lower_attention(
     compute = partial(_attend, op, params, call, function, context.avals_out)
     if kernel == "blockwise":
         return lower(compute, context, *values)
-    with lowering(kernel, target) as isolate:
-        local = context.replace(
-            avals_in=_bare(context.avals_in), avals_out=_bare(context.avals_out)
-        )
-        return lower(isolate(compute), local, *values)
-
-
-def _target(platform: str, context: mlir.LoweringRuleContext) -> Target:
-    q: Any = context.avals_in[0]
-    device = jax.sharding.get_abstract_mesh().abstract_device or q.sharding.mesh.abstract_device
-    return target_of(platform, device, context.module_context.backend)
-
-
-def _bare(types: Sequence[Any]) -> list[ShapedArray]:
-    return [ShapedArray(t.shape, t.dtype) for t in types]
+    return lower_kernel(kernel, target, compute, context, *values)
 
 
 def _is_partitioned(context: mlir.LoweringRuleContext) -> bool:

@@ -52,7 +52,7 @@ def seconds_of(site: Site, graph: Graph, machine: Machine) -> float:
 
 
 def why_not_fused(site: Site, graph: Graph, machine: Machine) -> str | None:
-    kernels = (x for x in _placed(site, graph) if x[0].traits.kernel)
+    kernels = (x for x in _placed(site, graph) if x[0].traits.attends)
     reasons = (kernel_use(node, placement, machine).reason for node, placement, _ in kernels)
     return next(filter(None, reasons), None)
 
@@ -62,7 +62,7 @@ def _placed(site: Site, graph: Graph) -> Iterator[tuple[Node, Placement, int]]:
     mesh = graph.mesh
     for node in graph.of_block(replacement(site, graph)).nodes:
         idle = idle_choice(node.signature)
-        for count in range(len(mesh.axes) if node.traits.kernel else 0, -1, -1):
+        for count in range(len(mesh.axes) if node.traits.attends else 0, -1, -1):
             axes = mesh.axes[:count]
             if placement := place(node.signature, (axes, *idle[1:]) if axes else idle, mesh):
                 yield node, placement, mesh.ways(axes)

@@ -29,9 +29,9 @@ from autopar.transforms.experts.tracking import Order, Role, Tag, Tracker
 from autopar.transforms.tiling.cuts import Cut, resizing
 
 
-def regrouped(tracked: Tracker) -> Program:
-    graph = tracked.graph
-    program = _Writer(tracked, graph.program, graph.program.inputs).write()
+def regrouped(writer: Writer) -> Program:
+    """`writer` is that of the whole program."""
+    graph, program = writer.tracked.graph, writer.write()
     for block in list(program.blocks()):
         for tidy in (rewrite_and_merge, copy_cheap_ops):
             block.drop_dead_ops()
@@ -40,7 +40,7 @@ def regrouped(tracked: Tracker) -> Program:
     return program
 
 
-class _Writer:
+class Writer:
     """Of one block."""
 
     def __init__(self, tracked: Tracker, block: Program, inputs: list[Value]) -> None:
@@ -56,6 +56,22 @@ class _Writer:
             ops.update(dict.fromkeys([*((orders[op].early or ()) if op in orders else ()), op]))
         return transform(self.block, self._visit, self.out, self.values, ops)
 
+    def _of_region(self, region: Program, inputs: list[Value]) -> Writer:
+        return Writer(self.tracked, region, inputs)
+
+    def _blocks(self, op: Op, order: Order, operands: list[Value]) -> Blocks:
+        """Those in which an op runs. It may put other forms of the operands in their place."""
+        shares = (self.tracked.shares,) if self.tracked.shares > 1 else ()
+        return Blocks(shares, order.groups, order.rows // order.groups)
+
+    def _counts(self, op: Op, tag: Tag) -> list[Value]:
+        """Of the blocks in which products run."""
+        return self.counts[tag.run]
+
+    def _needs_zeros(self, order: Order) -> bool:
+        """Whether anything may read a product's rows after its last group."""
+        return True
+
     def _visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if (role := self.tracked.roles.get(op)) is Role.DEAD:
             return op.results  # which only other dead ops read
@@ -68,10 +84,10 @@ class _Writer:
             return self.out.add(op.copy(operands, [y.like() for y in op.results]))
         sources = {y: value_at(port.sources[0]) for port in ports(op) for y in port.targets}
 
-        def across(y: Value, side: _Writer) -> Value:
+        def across(y: Value, side: Writer) -> Value:
             return _crossed(side.values[sources[y]], sources[y], y) if y in tags else y.like()
 
-        inner = [_Writer(self.tracked, r, [across(x, self) for x in r.inputs]) for r in op.regions]
+        inner = [self._of_region(r, [across(x, self) for x in r.inputs]) for r in op.regions]
         given: list[tuple[Value, Value]] = []
         for writer in inner:
             for x in writer.block.inputs:
@@ -105,10 +121,9 @@ class _Writer:
             number = np.array(self.facts.number(first), first.dtype)
             return self._call(op, lambda: jnp.full(first.shape, number))
         tag = next(tags[x] for x in (*op.operands, first) if x in tags)
-        shares = (self.tracked.shares,) if self.tracked.shares > 1 else ()
-        blocks = Blocks(shares, tag.order.groups, tag.order.rows // tag.order.groups)
+        blocks = self._blocks(op, tag.order, operands)
         if role is Role.SAME:
-            shape = (*shares, *first.shape) if first in tags else first.shape
+            shape = (*blocks.shares, *first.shape) if first in tags else first.shape
             return self._call(op, lambda x: x.reshape(shape), self.values[self.facts.same[first]])
         operands[0] = self._pinned(op, operands[0], op.operand_pin)
         write = {
@@ -166,7 +181,8 @@ class _Writer:
             (operands[at],) = self._call(
                 op, blocks.split, self._as_sorted(op, at, blocks, operands)
             )
-        result = part.in_blocks(self.out, operands[0], operands[1], self.counts[tag.run][0])
+        sizes, zeroes = self._counts(op, tag)[0], self._needs_zeros(tag.order)
+        result = part.in_blocks(self.out, operands[0], operands[1], sizes, zeroes)
         return [result] if part.contracts else self._call(op, blocks.joined, result)
 
     def _unsort(self, op: Op, tag: Tag, blocks: Blocks, operands: list[Value]) -> list[Value]:
@@ -283,7 +299,7 @@ class _Writer:
                 for y, share in zip(mapped(*given), step.results, strict=True)
             ]
 
-        return self._call(op, run, self.counts[tag.run][1], *new.operands)
+        return self._call(op, run, self._counts(op, tag)[1], *new.operands)
 
 
 def _crossed(value: Value, source: Value, target: Value) -> Value:

@@ -33,6 +33,7 @@ class Order:
     groups: int = 1  # of tokens. Just one, unless the sizes are known to count the keys.
     early: list[Op] | None = None  # otherwise, the later ops that make the sizes
     token_bytes: int = 0  # of the largest array whose rows are taken in this order
+    tokens: int = 0  # its rows
     expert_bytes: int = 0  # of the matrices that its products read or make
 
     @property
@@ -244,8 +245,8 @@ class Tracker:
     def _indexed(self, op: Op, part: Rows, tag: Tag) -> Role | None:
         """The gathers and scatters that do more than treat each row alone."""
         (table, indices, *updates), (y,), order = op.operands, op.results, tag.order
-        if not self._tag(table):
-            order.token_bytes = max(order.token_bytes, table.nbytes)
+        if not self._tag(table) and table.nbytes > order.token_bytes:
+            order.token_bytes, order.tokens = table.nbytes, table.shape[0]
         if self._tag(indices) == tag._replace(kind="rank"):
             if not self._has_rows(table, tag) or any(map(self._tag, updates)):
                 return None

@@ -46,7 +46,7 @@ def _batch_loop(scan: Scan, graph: Graph, cuts: dict[Value, Cut]) -> Loop:
         spread = Spread(loops.index, block, value, cut)
         if reason := _conflict(alone, spread):
             reasons.append(reason)
-        elif loop := loops.of_op(alone, spread):
+        elif loop := loops.of_ops([alone], spread):
             return loop
     if max(carries, key=lambda x: x.size).shape[:1] in ((), (1,)):
         reasons = ["their batch has one row. Use a larger batch"]

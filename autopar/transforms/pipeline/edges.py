@@ -53,8 +53,11 @@ class Edges:
         return stack
 
     def of_stage(self, own: Value, stage: int, origin: Origin) -> Value:
-        pick = functools.partial(lax.dynamic_index_in_dim, index=stage, keepdims=False)
-        return self._call(pick, self.of_all_stages(own, origin), origin)
+        return self.pick(self.of_all_stages(own, origin), stage, origin)
+
+    def pick(self, of_all: Value, stage: int, origin: Origin) -> Value:
+        row = functools.partial(lax.dynamic_index_in_dim, index=stage, keepdims=False)
+        return self._call(row, of_all, origin)
 
     def of_all_stages(self, own: Value, origin: Origin) -> Value:
         row = self._call(lambda x: x[None], own, self.inside(origin))

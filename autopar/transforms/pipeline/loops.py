@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from autopar.analysis.layers import summed_carries
 from autopar.ir import divergence
-from autopar.ir.program import Op, Origin, Program, Value
-from autopar.ir.scan import Inputs, Scan
-from autopar.ir.transform import Replacements, edit
+from autopar.ir.program import Op, Origin, Value
+from autopar.ir.scan import Scan
 from autopar.ops.primitive import widened
 from autopar.spmd.rewriter import Rewriter
+from autopar.transforms.pipeline.control import add_scan
 from autopar.transforms.pipeline.edges import Edges
 from autopar.transforms.pipeline.stacks import add_row, put_row, take_row
 from autopar.transforms.tiling import rows
@@ -26,15 +25,13 @@ from autopar.transforms.tiling.body import Piece
 from autopar.transforms.tiling.cuts import Cut, Share
 
 
-class _Tick(NamedTuple):
+class Tick(NamedTuple):
     """Scalars, which differ from stage to stage."""
 
     group: Value  # of layers
     number: Value  # of the micro-batch
     is_busy: Value
-    is_first: Value  # in line
-    arriving: Value  # the number of the micro-batch that the last stage is working on
-    arrives: Value
+    place: Value | None = None  # of its residuals, in the stacks that have room for only a few
 
 
 class _Layer(NamedTuple):
@@ -52,7 +49,10 @@ class Pipelined:
     """Micro-batches wait in a queue on the first stage, and return to it from the last. A carry
     that only adds up a sum over the batch does not travel: each stage keeps its own."""
 
-    def __init__(self, scan: Scan, piece: Piece, edges: Edges) -> None:
+    def __init__(
+        self, scan: Scan, piece: Piece, edges: Edges, rings: Container[Value] = ()
+    ) -> None:
+        """`rings` are the stacks in which a micro-batch takes the place of one that is done."""
         self.scan, self.piece, self.edges, self.table = scan, piece, edges, edges.table
         at = scan.op.origin
         self.origin = Origin(at.source, at.scope, at.backward, recomputed=at.recomputed)
@@ -64,21 +64,22 @@ class Pipelined:
             at for at, adds in enumerate(summed) if not adds or piece.results[at] != "sum"
         ]
         self.kept = [at for at in range(len(scan.op.results)) if at not in self.moving]
+        self.rings = rings
 
     def write(self) -> list[Value]:
         """Adds the ops, and gives what stands in for the scan's results."""
         out, table = self.edges.out, self.table
-        given = [self._given(at) for at in range(len(self.scan.op.operands))]
+        given = [self.given(at) for at in range(len(self.scan.op.operands))]
         queues = [given[self.consts + at] for at in self.moving]
-        starts = [*queues, *(self._zeros(out, x.shape[1:], x.dtype) for x in queues)]
-        starts += map(self._empty_stack, self.kept)
+        starts = [*queues, *(self.zeros(out, x.shape[1:], x.dtype) for x in queues)]
+        starts += map(self.empty_stack, self.kept)
         tick = functools.partial(self._tick, given)
-        ends = _add_scan(out, table.ticks, starts, tick, self.inside, pipeline=table)
+        ends = add_scan(out, table.ticks, starts, tick, self.inside, pipeline=table)
         own = dict(zip(self.moving, ends, strict=False))
         own.update(zip(self.kept, ends[2 * len(queues) :], strict=True))
-        return [self._result(at, own[at]) for at in range(len(own))]
+        return [self.result(at, own[at]) for at in range(len(own))]
 
-    def _given(self, at: int) -> Value:
+    def given(self, at: int) -> Value:
         """An operand, as a stage keeps it."""
         out, x, share = self.edges.out, self.scan.op.operands[at], self.piece.operands[at]
         count = self.table.microbatches
@@ -90,17 +91,19 @@ class Pipelined:
             return out.call(functools.partial(_for_each, share, count), [x], self.origin)[0]
         return x
 
-    def _empty_stack(self, at: int) -> Value:
+    def empty_stack(self, at: int) -> Value:
         row, share, count = self.piece.body.outputs[at], self.piece.results[at], self.table.rows
         dtype = row.dtype
         if share == "sum":
             count = 1 if at < self.carries else count
             dtype = widened(dtype) if jnp.issubdtype(dtype, jnp.inexact) else dtype
+        elif self.scan.op.results[at] in self.rings:
+            count = round(count * self.table.held) + 1
         else:
             count = count * (self.table.microbatches if share else 1) + 1
-        return self._zeros(self.edges.out, (count, *row.shape), dtype)
+        return self.zeros(self.edges.out, (count, *row.shape), dtype)
 
-    def _result(self, at: int, own: Value) -> Value:
+    def result(self, at: int, own: Value) -> Value:
         edges, share, like = self.edges, self.piece.results[at], self.scan.op.results[at]
         if at >= self.carries:
             return edges.all_layers(own, share, like, self.origin)
@@ -109,45 +112,64 @@ class Pipelined:
             return edges.out.call(_total, terms, self.origin)[0]
         first = self.table.stages - 1 if self.scan.reverse else 0
         queue = edges.of_stage(own, first, self.origin)
-        return edges.out.call(functools.partial(_joined, share), [queue], self.origin)[0]
+        return edges.out.call(functools.partial(joined, share), [queue], self.origin)[0]
 
     def _tick(
         self, given: Sequence[Value], out: Rewriter, tick: Value, state: list[Value]
     ) -> list[Value]:
-        table, inside, count = self.table, self.inside, len(self.moving)
+        inside, count = self.inside, len(self.moving)
         queues, arrived, stacks = state[:count], state[count : 2 * count], state[2 * count :]
-        now = _Tick(*self._on_stage(out, self._numbers_of_tick, tick))
-        consts = [
-            take_row(out, x, now.number, inside) if share else x
-            for x, share in zip(given[: self.consts], self.piece.operands, strict=False)
-        ]
+        *now, is_first, arriving, arrives = self.on_stage(out, self._numbers_of_tick, tick)
+        consts = self.consts_of(out, given, now[1])
         carries = [
-            self._either(out, now.is_first, take_row(out, queue, now.number, inside), x)
+            self.either(out, is_first, take_row(out, queue, now[1], inside), x)
             for queue, x in zip(queues, arrived, strict=True)
         ]
-        layer = functools.partial(self._layer, [*consts, *given[self.consts :]], now)
-        reverse = self.scan.reverse
-        ends = _add_scan(out, table.group, [*carries, *stacks], layer, inside, reverse=reverse)
-        step = -1 if reverse else 1
-        ring = [(stage, (stage + step) % table.stages) for stage in range(table.stages)]
-        pass_on = functools.partial(lax.ppermute, axis_name=table.axis, perm=ring)
-        arrived = [self._on_stage(out, pass_on, x)[0] for x in ends[:count]]
+        ends = self.layers(out, [*consts, *given[self.consts :]], Tick(*now), [*carries, *stacks])
+        arrived = self.passed_on(out, ends[:count])
 
         def returned(queue: Value, x: Value) -> Value:
-            row = self._either(out, now.arrives, x, take_row(out, queue, now.arriving, inside))
-            return put_row(out, queue, row, now.arriving, inside)
+            row = self.either(out, arrives, x, take_row(out, queue, arriving, inside))
+            return put_row(out, queue, row, arriving, inside)
 
         return [*map(returned, queues, arrived), *arrived, *ends[count:]]
 
-    def _numbers_of_tick(self, tick: Array) -> tuple[Array, ...]:
+    def consts_of(self, out: Rewriter, given: Sequence[Value], number: Value) -> list[Value]:
+        """Those of one micro-batch."""
+        return [
+            take_row(out, x, number, self.inside) if share else x
+            for x, share in zip(given[: self.consts], self.piece.operands, strict=False)
+        ]
+
+    def layers(
+        self, out: Rewriter, given: Sequence[Value], now: Tick, state: list[Value]
+    ) -> list[Value]:
+        """Runs a group of layers. `state` has the moving carries, and then all that is kept."""
+        layer, reverse = functools.partial(self._layer, given, now), self.scan.reverse
+        return add_scan(out, self.table.group, state, layer, self.inside, reverse=reverse)
+
+    def passed_on(self, out: Rewriter, carries: Sequence[Value]) -> list[Value]:
+        table, step = self.table, -1 if self.scan.reverse else 1
+        ring = [(stage, (stage + step) % table.stages) for stage in range(table.stages)]
+        pass_on = functools.partial(lax.ppermute, axis_name=table.axis, perm=ring)
+        return [self.on_stage(out, pass_on, x)[0] for x in carries]
+
+    def position(self, tick: Array) -> tuple[Array, ...]:
+        """This stage's group of layers, its micro-batch, whether it has one, and its place in
+        line."""
         table, reverse = self.table, self.scan.reverse
         stage, last = lax.axis_index(table.axis), table.stages - 1
         place = last - stage if reverse else stage
         turn, number, is_busy = table.work(tick, place)
         turn, number = jnp.where(is_busy, turn, 0), jnp.where(is_busy, number, 0)
         group = (table.repeats - 1 - turn if reverse else turn) * table.stages + stage
-        _, arriving, arrives = table.work(tick, last)
-        return group, number, is_busy, place == 0, jnp.where(arrives, arriving, 0), arrives
+        return group, number, is_busy, place
+
+    def _numbers_of_tick(self, tick: Array) -> tuple[Array, ...]:
+        """With whether it is the first stage, and what the last one is working on, if anything."""
+        *now, place = self.position(tick)
+        _, arriving, arrives = self.table.work(tick, self.table.stages - 1)
+        return *now, place == 0, jnp.where(arrives, arriving, 0), arrives
 
     def _numbers_of_layer(
         self, at: Array, group: Array, number: Array, is_busy: Array
@@ -158,12 +180,18 @@ class Pipelined:
         written = jnp.where(is_busy, row, table.rows), jnp.where(is_busy, cut_row, cut_rows)
         return row, cut_row, *written, is_real, is_real & is_busy
 
+    def _row_in_ring(self, at: Array, place: Array, is_busy: Array) -> Array:
+        table = self.table
+        return jnp.where(is_busy, place * table.group + at, round(table.rows * table.held))
+
     def _layer(
-        self, given: Sequence[Value], now: _Tick, out: Rewriter, at: Value, state: list[Value]
+        self, given: Sequence[Value], now: Tick, out: Rewriter, at: Value, state: list[Value]
     ) -> list[Value]:
         """Rows are read as late and written as early as they can be."""
         piece, inside, body = self.piece, self.inside, self.piece.body
         here = _Layer(*out.call(self._numbers_of_layer, [at, *now[:3]], inside))
+        in_ring = now.place and out.call(self._row_in_ring, [at, now.place, now.is_busy], inside)[0]
+        operands, results = self.scan.op.operands, self.scan.op.results
         old = dict(zip((*self.moving, *self.kept), state, strict=True))
         new, places = dict(old), {x: at for at, x in enumerate(body.inputs)}
 
@@ -176,19 +204,21 @@ class Pipelined:
             if at >= self.consts + self.carries:
                 is_weight = not piece.operands[at]
                 row = here.row if is_weight else here.cut_row
+                row = in_ring if in_ring and operands[at] in self.rings else row
                 return take_row(out, given[at], row, inside, is_weight)
             moves = at - self.consts in self.moving
-            return old[at - self.consts] if moves else self._zeros(out, x.shape, x.dtype)
+            return old[at - self.consts] if moves else self.zeros(out, x.shape, x.dtype)
 
         def store(at: int) -> None:
             y, share = read(body.outputs[at]), piece.results[at]
             if at in self.moving:
                 is_padded = self.table.layers % (self.table.stages * self.table.repeats)
-                new[at] = self._either(out, here.is_real, y, old[at]) if is_padded else y
+                new[at] = self.either(out, here.is_real, y, old[at]) if is_padded else y
             elif share == "sum":  # an index past the end is clamped, as for a carry's one row
                 new[at] = add_row(out, old[at], y, here.row, here.counts, inside)
             else:
                 row = here.written_cut_row if share else here.written_row
+                row = in_ring if in_ring and results[at] in self.rings else row
                 new[at] = put_row(out, old[at], y, row, inside)
 
         self._mark_ops()
@@ -210,40 +240,16 @@ class Pipelined:
         if len(self.edges.out.mesh.axes) > 1:
             divergence.mark_all_divergent(self.piece.body.ops)
 
-    def _zeros(self, out: Rewriter, shape: Sequence[int], dtype: Any) -> Value:
+    def zeros(self, out: Rewriter, shape: Sequence[int], dtype: Any) -> Value:
         return out.call(lambda: lax.full(shape, 0, dtype), [], self.inside)[0]
 
-    def _either(self, out: Rewriter, which: Value, x: Value, y: Value) -> Value:
+    def either(self, out: Rewriter, which: Value, x: Value, y: Value) -> Value:
         return out.call(lax.select, [which, x, y], self.inside)[0]
 
-    def _on_stage(self, out: Rewriter, fn: Callable[[Array], Any], x: Value) -> list[Value]:
+    def on_stage(self, out: Rewriter, fn: Callable[[Array], Any], x: Value) -> list[Value]:
         """As `out.call`, for a function that names the stage axis."""
         traced = jax.make_jaxpr(fn, axis_env=[(self.table.axis, self.table.stages)])
         return out.call_traced(traced(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x], self.inside)
-
-
-def _add_scan(
-    out: Rewriter,
-    length: int,
-    starts: list[Value],
-    iteration: Callable[[Rewriter, Value, list[Value]], list[Value]],
-    origin: Origin,
-    **options: Any,
-) -> list[Value]:
-    """The last carries. `iteration` makes the next ones from the iteration's number and the
-    carries, and may read any value of the blocks around, as a closure does."""
-    inner, number = Rewriter(out.mesh, out.rules), Value((), np.dtype(np.int32))
-    carries = [x.like() for x in starts]
-    outputs = iteration(inner, number, list(carries))
-    own = {number, *carries, *(y for op in inner.ops for y in op.results)}
-    read = (*(x for op in inner.ops for x in op.operands), *outputs)
-    consts = Replacements((x, x.like()) for x in dict.fromkeys(read) if x not in own)
-    body = Program([*consts.values(), *carries, number], inner.ops, outputs)
-    edit(body, lambda op, operands: None, inner, consts)
-    numbers = out.call(lambda: lax.iota(np.int32, length), [], origin)
-    return out.add(
-        Scan.build(Inputs([*consts], starts, numbers), body, length, origin, **options).op
-    )
 
 
 def _total(start: Array, parts: Array) -> Array:
@@ -257,7 +263,7 @@ def _for_each(share: Share, count: int, x: Array) -> Array:
     return lax.broadcast(x, (count,))
 
 
-def _joined(share: Share, queue: Array) -> Array:
+def joined(share: Share, queue: Array) -> Array:
     if isinstance(share, Cut):
         return rows.joined(queue, share)
     return queue.sum(0, dtype=queue.dtype) if share == "sum" else queue[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
@@ -10,12 +11,13 @@ from autopar.analysis.layers import flops_of_ops, layer_scans
 from autopar.cost.priced import Priced
 from autopar.sizes import divisors
 from autopar.spmd.graph import Graph
+from autopar.transforms.experts import grouped_products
 from autopar.transforms.pipeline import Pipeline, Stages
 from autopar.transforms.pipeline.batches import NoPipeline, batch_loops, refusal
 from autopar.transforms.pipeline.estimate import StageTimes
 from autopar.transforms.pipeline.rewrite import check
 from autopar.transforms.pipeline.rolling import Roll
-from autopar.transforms.pipeline.schedule import PipelineSchedule
+from autopar.transforms.pipeline.schedule import SCHEDULES, PipelineSchedule
 from autopar.transforms.tiling.cuts import Cut
 
 
@@ -42,6 +44,7 @@ class Layers:
     def __init__(self, plan: Priced, graph: Graph) -> None:
         self.plan, self.graph, self.scans = plan, graph, layer_scans(graph)
         self.loops = batch_loops(self.scans, graph)
+        self.has_experts = any(grouped_products(graph))
         self.batch = math.gcd(*(loop.size for loop in self.loops.values()))
 
     def most_microbatches(self, axis: str) -> int:
@@ -70,35 +73,51 @@ class Layers:
         most = self.most_microbatches(wanted.axis)
         rows = math.gcd(self.batch, self.graph.mesh.ways(times.batch_axes))
         count = math.gcd(most, self.batch // rows)
-        yield (coarse := Staging(self, wanted, times, count if count > 1 else most))
+        count = count if count > 1 else most
+        if self.has_experts:  # a device multiplies the rows of one block at a time anyway
+            yield Staging(self, wanted, times, count, least=count)
+            return
+        yield (coarse := Staging(self, wanted, times, count))
         fine = Staging(self, wanted, times, most)
         if fine.seconds < (1 - thresholds.OVERLAP_GAIN) * coarse.seconds:
             yield fine
 
 
 class Staging:
-    """One axis as the stages, with at most so many micro-batches."""
+    """One axis as the stages, with a count of micro-batches in a range."""
 
-    def __init__(self, layers: Layers, wanted: Pipeline, times: StageTimes, most: int) -> None:
-        self.layers, self.wanted, self.times, self._most = layers, wanted, times, most
+    def __init__(
+        self, layers: Layers, wanted: Pipeline, times: StageTimes, most: int, least: int = 2
+    ) -> None:
+        self.layers, self.wanted, self.times = layers, wanted, times
+        self._most, self._least = most, least
         self.seconds = times.seconds(self._quickest(1))  # of the layers, by estimate
 
     def propose(self, rounds: int = 1) -> Stages:
         """For a batch that comes in so many rounds of gradient accumulation."""
         table = self._quickest(rounds)
-        return Stages(table.axis, table.microbatches, table.repeats)
+        return Stages(
+            table.axis, table.microbatches, table.repeats, self.wanted.schedule or "gpipe"
+        )
+
+    def alternating(self) -> Staging | None:
+        """The same under 1F1B, if that is left open and holds fewer residuals."""
+        wanted = dataclasses.replace(self.wanted, schedule="1f1b")
+        other = Staging(self.layers, wanted, self.times, self._most, self._least)
+        table = other._quickest(1)
+        return other if not self.wanted.schedule and table.held < table.microbatches else None
 
     def _quickest(self, rounds: int) -> PipelineSchedule:
         wanted, layers = self.wanted, self.layers
         stages, length = layers.graph.mesh[wanted.axis], layers.scans[0].length
         most = self._most // math.gcd(self._most, rounds)
-        counts = [wanted.microbatches] if wanted.microbatches else divisors(most)[1:]
+        counts = [count for count in divisors(most)[1:] if count >= min(self._least, most)]
+        counts = [wanted.microbatches] if wanted.microbatches else counts
         if not counts:
             reason = f"a batch of {layers.batch} is too small to cut, split as it is pinned"
             raise refusal(layers.scans[0], f"{reason}. Use a larger batch")
         repeats = [wanted.repeats] if wanted.repeats else range(1, max(length // stages, 1) + 1)
-        tables = [
-            PipelineSchedule(wanted.axis, stages, m, r, length) for m in counts for r in repeats
-        ]
+        kind = SCHEDULES[wanted.schedule or "gpipe"]
+        tables = [kind(wanted.axis, stages, m, r, length) for m in counts for r in repeats]
         check(tables[0], layers.loops)
         return min(tables, key=lambda table: self.times.seconds(table, rounds))

@@ -8,41 +8,42 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autopar.analysis.layers import layer_scans
-from autopar.errors import AutoparError
 from autopar.ir.program import Op, Program, Value
 from autopar.ir.scan import Scan
 from autopar.ir.transform import edit
 from autopar.passes.cheap_ops import tidy
 from autopar.spmd.graph import Graph
 from autopar.spmd.rewriter import Rewriter
+from autopar.transforms.pipeline.alternating import alternate
 from autopar.transforms.pipeline.batches import batch_loops, refusal
 from autopar.transforms.pipeline.edges import Edges
+from autopar.transforms.pipeline.head import find_head
 from autopar.transforms.pipeline.hoisting import hoist_casts
 from autopar.transforms.pipeline.loops import Pipelined
-from autopar.transforms.pipeline.schedule import PipelineSchedule
+from autopar.transforms.pipeline.schedule import Alternating, PipelineSchedule
 from autopar.transforms.tiling.body import write_piece
 from autopar.transforms.tiling.loops import Loop
 
 
-def pipelined(graph: Graph, axis: str, microbatches: int, repeats: int) -> Program:
+def pipelined(graph: Graph, table: PipelineSchedule) -> Program:
     copies: dict[Any, Any] = {}
     program, out = graph.program.copy(copies), Rewriter(graph.mesh, graph.rules)
     scans = [Scan(copies[scan.op]) for scan in layer_scans(graph)]
-    if not (scans and axis in graph.mesh.axes and microbatches > 0 < repeats):
-        raise AutoparError(f"The program has no such pipeline over {axis!r}, on {graph.mesh}.")
-    table = PipelineSchedule(axis, graph.mesh[axis], microbatches, repeats, scans[0].length)
     blocks = [block for block in program.blocks() if any(Scan(op) in scans for op in block.ops)]
     for block in blocks:
         hoist_casts(block, scans, out)
     loops = batch_loops(scans, graph)
     check(table, loops)
-    _loosen_pins(program, scans, axis)
+    _loosen_pins(program, scans, table.axis)
+    if isinstance(table, Alternating):
+        alternate(find_head(blocks[0], loops, graph, table), loops, Edges(out, table), graph)
+        return tidy(program, out)
 
     def visit(edges: Edges, op: Op, operands: list[Value]) -> list[Value] | None:
         if not (loop := loops.get(Scan(op))):
             return None
         op.operands = operands
-        return Pipelined(Scan(op), write_piece(loop, microbatches, graph), edges).write()
+        return Pipelined(Scan(op), write_piece(loop, table.microbatches, graph), edges).write()
 
     for block in blocks:
         edit(block, functools.partial(visit, Edges(out, table)), out)

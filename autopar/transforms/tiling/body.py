@@ -42,7 +42,7 @@ class Setting:
     in_loops: Container[Op]
 
 
-class _Writer:
+class PieceWriter:
     """Writes one block as one piece runs it."""
 
     def __init__(self, loop: Loop, pieces: int, setting: Setting) -> None:
@@ -145,7 +145,7 @@ class _Writer:
         return self.out.ops[-1]
 
     def _run_regions(self, op: Op, operands: list[Value], results: list[Value]) -> list[Value]:
-        writers = [_Writer(self.loop, self.pieces, self.setting) for _ in op.regions]
+        writers = [PieceWriter(self.loop, self.pieces, self.setting) for _ in op.regions]
         regions = tuple(w.region(r, op.origin) for w, r in zip(writers, op.regions, strict=True))
         new = op.copy(operands, results, regions)
         if any(writer.number for writer in writers):
@@ -172,7 +172,7 @@ class _Writer:
                     )
 
 
-class _Body(_Writer):
+class _Body(PieceWriter):
     """The loop's own block, which takes what it lacks from the one around it."""
 
     def __init__(
@@ -247,7 +247,7 @@ class Piece(NamedTuple):
 def write_piece(loop: Loop, pieces: int, graph: Graph) -> Piece:
     """For a loop around one scan."""
     (body,) = loop.ops[0].regions
-    writer = _Writer(loop, pieces, Setting(Index(graph.of_block(loop.block)), graph.mesh, ()))
+    writer = PieceWriter(loop, pieces, Setting(Index(graph.of_block(loop.block)), graph.mesh, ()))
     written = writer.region(body, loop.ops[0].origin)
     results = [loop.wanted[body, at] for at in range(len(body.outputs))]
     return Piece(written, writer.number, [loop.made.get(x) for x in body.inputs], results)
@@ -265,10 +265,10 @@ def write_loop(
         # At once, so that a piece's share of a gradient is held no longer than it must be.
         for y in filter(leaving.__contains__, op.results):
             if not isinstance(share := loop.made.get(y), Cut):
-                carried.append((y, *_accumulate(body.out, body.values[y], share, op.origin)))
+                carried.append((y, *accumulate(body.out, body.values[y], share, op.origin)))
     cut = {y: share for y in loop.leaving if isinstance(share := loop.made.get(y), Cut)}
     origin = _origin_of_scan(loop)
-    starts = [_start(around, old, loop.made.get(y), origin) for y, old, _ in carried]
+    starts = [start_of(around, old, loop.made.get(y), origin) for y, old, _ in carried]
     slices = list(body.slices.values())
     if body.number:
         slices.append((around.call(lambda: lax.iota(np.int32, pieces), [], origin)[0], body.number))
@@ -287,17 +287,20 @@ def write_loop(
         (outer[y],) = around.call(functools.partial(rows.joined, cut=share), [stack], _of(y))
 
 
-def _accumulate(out: Rewriter, part: Value, share: Share, origin: Origin) -> tuple[Value, Value]:
+def accumulate(
+    out: Rewriter, part: Value, share: Share, origin: Origin, old: Value | None = None
+) -> tuple[Value, Value]:
     """A carry before and after this piece. What every piece makes alike just replaces it."""
     if not isinstance(share, str):
         return part.like(), part
     is_inexact = share == "sum" and jnp.issubdtype(part.dtype, jnp.inexact)
-    old = Value(part.shape, np.dtype(widened(part.dtype)) if is_inexact else part.dtype)
+    old = old or Value(part.shape, np.dtype(widened(part.dtype)) if is_inexact else part.dtype)
     combine = _COMBINE[share]
     return old, out.call(lambda a, b: combine(a, b.astype(a.dtype)), [old, part], _plain(origin))[0]
 
 
-def _start(out: Rewriter, like: Value, share: Share, origin: Origin) -> Value:
+def start_of(out: Rewriter, like: Value, share: Share, origin: Origin) -> Value:
+    """The first value of such a carry."""
     fill = neutral(share, like.dtype) if isinstance(share, str) else 0
     return out.call(lambda: lax.full(like.shape, fill, like.dtype), [], origin)[0]
 

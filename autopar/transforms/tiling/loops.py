@@ -84,9 +84,9 @@ class Loops:
                     loops.append(self._largest(spread, flops))
         return [loop for loop in loops if loop]
 
-    def of_op(self, op: Op, spread: Spread) -> Loop | None:
-        """A loop around this one op, which the spread has gone through."""
-        return self._loop(spread, {op})
+    def of_ops(self, ops: Collection[Op], spread: Spread) -> Loop | None:
+        """A loop around these ops, which the spread has gone through."""
+        return self._loop(spread, set(ops))
 
     def _flops(self) -> dict[Op, float]:
         """In a program with no matmul, the elements that each op makes stand in for them."""
@@ -111,7 +111,7 @@ class Loops:
             if hull == ops:
                 break
             ops = hull
-        if not all(spread.runs(op) and self._follows(op, ops, spread) for op in ops):
+        if not all(spread.runs(op) and self.follows(op, ops, spread) for op in ops):
             return None
         return self._loop(spread, ops)
 
@@ -137,7 +137,7 @@ class Loops:
         later = set(reachable(ops, readers))
         return set(reachable(ops, lambda op: later.intersection(x.producer for x in op.operands)))
 
-    def _follows(self, op: Op, inside: Collection[Op], spread: Spread) -> bool:
+    def follows(self, op: Op, inside: Collection[Op], spread: Spread) -> bool:
         """Whether one piece of the ops `inside` gives this op all that it needs of them."""
         reader = self.index.graph.reader
         return all(
@@ -158,17 +158,22 @@ class Loops:
         for op in spread.block.ops:
             makers = {x.producer for x in op.operands}
             if op in heavy or makers & inside or makers & after:
-                fits = not makers & after and spread.runs(op) and self._follows(op, inside, spread)
+                fits = not makers & after and spread.runs(op) and self.follows(op, inside, spread)
                 (inside if fits else after).add(op)
         if any(op.origin.backward for op in heavy & after):
             return None
         if sum(flops[op] for op in heavy & inside) <= half:
             return None
         ops = self._between(inside & spread.reached.keys(), spread.block)
+        return self._loop(spread, self.with_feeders(ops, spread))
+
+    def with_feeders(self, ops: Collection[Op], spread: Spread) -> set[Op]:
+        """These ops, and those that make pieces for nothing else."""
+        found = set(ops)
         for op in reversed(spread.block.ops):
-            if op in spread.reached and op not in ops and self._only_feeds(op, ops, spread):
-                ops.add(op)
-        return self._loop(spread, ops)
+            if op in spread.reached and op not in found and self._only_feeds(op, found, spread):
+                found.add(op)
+        return found
 
     def _only_feeds(self, op: Op, ops: Collection[Op], spread: Spread) -> bool:
         index = self.index
