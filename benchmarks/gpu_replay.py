@@ -22,13 +22,16 @@ from autopar.compiled.inserted import device_groups
 
 # What large kernels and messages attain on an H100, each second. Links are for one GPU, one way.
 MATMUL_FLOPS = {"bf16": 660e12, "f16": 660e12, "f32": 330e12}
+GROUPED_FLOPS = {"mosaic_gpu": 440e12, "triton_kernel_call": 570e12}  # as tokamax has measured
 ATTENTION_FLOPS, MEMORY_BYTES = 450e12, 2.8e12
 NVLINK_BYTES, NETWORK_BYTES, HOST_BYTES = 360e9, 45e9, 45e9
 KERNEL_SECONDS, NVLINK_HOP_SECONDS, NETWORK_HOP_SECONDS = 3e-6, 1.5e-6, 5e-6
+HOST_WAIT_SECONDS = 20e-6  # an estimate, for the host to read a loop's condition and go on
 GPUS_IN_A_HOST = 8
 CONTENTION = 0.1  # of a collective's time, by which it slows the kernels beside it
 
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+_RAGGED = "ragged-all-to-all"
 _NO_KERNEL = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple", "opt-barrier"}
 _NO_KERNEL |= {"add-dependency", "after-all", "partition-id", "replica-id"}
 _SLICES, _VIEWS = ("dynamic-slice", "gather", "slice"), ("bitcast", "convert", "transpose")
@@ -43,15 +46,19 @@ class _Transfer(NamedTuple):
     links: tuple[str, ...]
 
 
-def replay(hlo: str) -> Counter[str]:
-    """Seconds of "matmuls", "attention", "other kernels" and "waiting", which add up to a step."""
+def replay(hlo: str, experts: int = 0) -> Counter[str]:
+    """Seconds of "matmuls", "attention", "other kernels" and "waiting", which add up to a step.
+
+    Tokens spread evenly over so many `experts`. A grouped kernel that has some of them then has
+    that share of the rows for which it has room.
+    """
     module = Module(hlo)
-    return _Replay(module).run(module.entry)
+    return _Replay(module, experts).run(module.entry)
 
 
 class _Replay:
-    def __init__(self, module: Module) -> None:
-        self.module = module
+    def __init__(self, module: Module, experts: int) -> None:
+        self.module, self.experts = module, experts
         self.scopes = {name: {x.name: x for x in xs} for name, xs in module.computations.items()}
 
     def run(self, computation: str) -> Counter[str]:
@@ -90,6 +97,9 @@ class _Replay:
             branches = map(self.run, statement.called("(?:computations?|to_apply)"))
             return max(branches, key=Counter.total)
         iterations = self.module.iterations(statement, self.module.computations[computation])
+        if iterations is None and self.experts and "on_owned_rows" in statement.rest:
+            once = self.run(statement.called("body")[0])
+            return once + Counter({"waiting": 2 * HOST_WAIT_SECONDS})
         if iterations is None:
             raise ValueError(f"The number of iterations of {statement.name} is not known.")
         once = self.run(statement.called("body")[0])
@@ -108,6 +118,9 @@ class _Replay:
             if (kind := each.opcode.removesuffix("-start")) in _COLLECTIVES:
                 size = sum(sum(around[name].sizes()) for name in each.inputs())
                 yield _collective(kind, device_groups(each, self.module.devices), size)
+            elif kind == _RAGGED:  # evenly loaded, so the smaller of its two arrays is full
+                size = min(sum(around[name].sizes()) for name in each.inputs()[:2])
+                yield _collective("all-to-all", device_groups(each, self.module.devices), size)
         ends = (statement, *(scope[name] for name in statement.inputs()))
         if any(_HOST_MEMORY in end.type for end in ends):
             is_copy = statement.opcode.startswith("copy")
@@ -117,9 +130,20 @@ class _Replay:
     def _kernel(self, statement: Statement, scope: Scope) -> tuple[str, float]:
         if "__cudnn$fmha" in statement.rest:
             return "attention", _attention_flops(statement, scope) / ATTENTION_FLOPS
+        for each, around in self._inside(statement, scope) if self.experts else ():
+            if each.opcode == "custom-call" and any(name in each.rest for name in GROUPED_FLOPS):
+                return "matmuls", self._grouped_seconds(each, around)
         arithmetic = sum(_matmul_seconds(*pair) for pair in self._inside(statement, scope))
         streaming = self._touched(statement, scope) / MEMORY_BYTES
         return "matmuls" if arithmetic else "other kernels", max(arithmetic, streaming)
+
+    def _grouped_seconds(self, kernel: Statement, scope: Scope) -> float:
+        """Of bfloat16: rows by their matrices, or rows summed into matrices."""
+        shapes = [*(scope[name].shapes()[0] for name in kernel.inputs()[:2]), kernel.shapes()[0]]
+        groups, k, n = next(shape for shape in shapes if len(shape) == 3)
+        rows = shapes[0][0] * groups / self.experts
+        rate = next(rate for name, rate in GROUPED_FLOPS.items() if name in kernel.rest)
+        return max(2 * rows * k * n / rate, 2 * (rows * (k + n) + groups * k * n) / MEMORY_BYTES)
 
     def _touched(self, statement: Statement, scope: Scope) -> float:
         """Bytes read and written. Of an array that is only sliced or updated, just that part."""

@@ -21,10 +21,13 @@ from jax.sharding import PartitionSpec as P
 import autopar as ap
 from autopar.compiled.comparison import peak_bytes
 from autopar.models import qwen2_vl as qwen
+from autopar.models import qwen3_moe
 from autopar.models.common import decoder, vision
+from autopar.models.common.config import Config
 from autopar.selftest.decoder import ALL, RECIPES, Constrain
 from autopar.sizes import GIB
 from autopar.training.step import Recipe
+from benchmarks import expert_parallel
 from benchmarks.gpu_replay import GPUS_IN_A_HOST, replay
 from benchmarks.measure import table
 from benchmarks.scanned import Scanned, is_attention, train_step
@@ -89,21 +92,21 @@ class Decoder(NamedTuple):
         return self.model.stock(mesh, axes, step, compiler_options=FLAGS).lower(*self.arguments())
 
 
-class Qwen2VL(NamedTuple):
-    """The step of `autopar finetune`, with 1,024 patches in each row."""
+class Qwen(NamedTuple):
+    """The step of `autopar finetune`, with 1,024 patches in each row if the model sees images."""
 
-    size: str
+    config: Config
     devices: int
     tokens: tuple[int, int]
     recipe: str = "FSDP"
 
     def _recipe(self, remat: bool | None = None) -> Recipe:
         options = {"batch": self.tokens[0], "dtype": "bfloat16", "remat": remat}
-        return Recipe.without_files(qwen.preset(self.size), **options)
+        return Recipe.without_files(self.config, **options)
 
     def arguments(self) -> Any:
         recipe = self._recipe()
-        return recipe.state_shapes(), qwen.abstract_batch(recipe.config, *self.tokens, 1024)
+        return recipe.state_shapes(), qwen.abstract_batch(self.config, *self.tokens, 1024)
 
     def step(self) -> Callable[..., Any]:
         return self._recipe().step
@@ -119,12 +122,14 @@ class Qwen2VL(NamedTuple):
             donate_argnums=0,
             compiler_options=FLAGS,
         )
-        with _annotated(rows, keep, qwen.preset(self.size).text.intermediate_size):
+        with _annotated(rows, keep, self.config.text.intermediate_size):
             return step.lower(state, batch)
 
 
 def _fsdp(shape: tuple[int, ...], devices: int) -> P:
-    """The first dimension that divides, but for a stack's layers."""
+    """The first dimension that divides, but for a stack's layers. Experts lie within a host."""
+    if len(shape) == 4 and shape[1] == _EXPERTS:
+        return P(None, ALL[1], ALL[0])
     dims = (at for at, size in enumerate(shape) if size % devices == 0 and size >= 1024)
     return next((P(*[None] * at, ALL) for at in dims), P())
 
@@ -134,6 +139,8 @@ def _annotated(rows: NamedSharding, keep: tuple[str, ...], mlp: int) -> Iterator
     """The edits that an expert would make to the model: pins, a policy and a shard_map."""
 
     def policy(primitive: Any, *operands: Any, **_: Any) -> bool:
+        if primitive.name == "name":  # the experts' results
+            return "gate" in keep
         if primitive.name != "dot_general":
             return "attention" in keep and is_attention(primitive)
         return ("gate" if any(mlp in x.shape for x in operands) else "q") in keep
@@ -159,6 +166,7 @@ def _annotated(rows: NamedSharding, keep: tuple[str, ...], mlp: int) -> Iterator
         mock.patch.multiple(
             decoder,
             scan_layers=scan_layers,
+            mixture=functools.partial(expert_parallel.mixture, rows.mesh),
             projection=pinning(decoder.projection),
             head=pinning(decoder.head),
         ),
@@ -185,14 +193,17 @@ def _by_hand(op: Callable[..., Array], mesh: Mesh, split: P) -> Callable[..., Ar
 _8B = Scanned(layers=32, width=4096, mlp=14336, heads=32, kv_heads=8, vocab=128256)
 _32B = Scanned(layers=64, width=5120, mlp=27648, heads=40, kv_heads=8, vocab=152064)
 _70B = Scanned(layers=80, width=8192, mlp=28672, heads=64, kv_heads=8, vocab=128256)
-CASES: list[tuple[str, Decoder | Qwen2VL]] = [
+_30B_A3B, _EXPERTS = qwen3_moe.preset("qwen3-30b-a3b"), 128
+CASES: list[tuple[str, Decoder | Qwen]] = [
     ("8B decoder", Decoder(_8B._replace(batch=16, seq=8192), 8)),
     ("8B decoder", Decoder(_8B._replace(batch=1, seq=131072), 8, "FSDP + context")),
     ("8B decoder", Decoder(_8B._replace(batch=64, seq=2048), 64)),
     ("32B decoder", Decoder(_32B._replace(batch=32, seq=4096), 32)),
     ("70B decoder", Decoder(_70B._replace(batch=64, seq=8192), 64)),
-    ("Qwen2-VL 7B", Qwen2VL("7b", 8, (8, 4096))),
-    ("Qwen2-VL 72B", Qwen2VL("72b", 256, (256, 4096))),
+    ("Qwen2-VL 7B", Qwen(qwen.preset("7b"), 8, (8, 4096))),
+    ("Qwen2-VL 72B", Qwen(qwen.preset("72b"), 256, (256, 4096))),
+    ("Qwen3-30B-A3B", Qwen(_30B_A3B, 8, (8, 4096), "FSDP + experts")),
+    ("Qwen3-30B-A3B", Qwen(_30B_A3B, 64, (64, 4096), "FSDP + experts")),
 ]
 
 
@@ -203,10 +214,10 @@ class Compiled(NamedTuple):
     @classmethod
     def of(cls, lowered: jax.stages.Lowered) -> Compiled:
         compiled = lowered.compile()
-        return cls(replay(compiled.as_text()).total(), peak_bytes(compiled, "cuda"))
+        return cls(replay(compiled.as_text(), _EXPERTS).total(), peak_bytes(compiled, "cuda"))
 
 
-def best_recipe(case: Decoder | Qwen2VL, mesh: Mesh, limit: float) -> tuple[str, Compiled]:
+def best_recipe(case: Decoder | Qwen, mesh: Mesh, limit: float) -> tuple[str, Compiled]:
     """The quicker of the first two remat policies that fit."""
     fitting = []
     for name, keep in REMAT.items():

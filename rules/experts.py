@@ -110,6 +110,7 @@ def _exchange_rule(shapes: str, is_outward: bool) -> Rule:
         exchange=functools.partial(_sent, is_outward=is_outward),
         allows=_allows,
         in_use=in_use,
+        allocates=True,
         pieces=Padding(),
     )
 
@@ -148,6 +149,10 @@ RULES = {
         example("2 4, 2 4 8 6 -> 2 4 8 6"),
         _derive_on_owned,
         local=_on_owned_rows,
-        in_use=lambda op: [_HEADROOM / op.results[0].shape[0]] * len(op.operands + op.results),
+        allocates=True,
+        in_use=lambda op: [
+            _HEADROOM / op.results[0].shape[0] if x.ndim > 2 else 1
+            for x in op.operands + op.results
+        ],
     ),
 }

@@ -182,13 +182,15 @@ def _call(site: Site) -> Call | None:
     rows, k, n = (math.prod(sizes[name] for name in side) for side in dims.sides())
     x, y, result = (value.dtype for value in (*op.operands[:2], *op.results))
     contracts, zeroes = dims.ragged in dims.rhs, not op.params.get(_UNREAD)
-    return Call(rows, k, n, groups, contracts, (x, y, result), op.params["precision"], room, zeroes)
+    call = Call(rows, k, n, groups, contracts, (x, y, result), op.params["precision"], room, zeroes)
+    return call._replace(transposed=not contracts and dims.rhs[-1] in dims.lhs)
 
 
 def _as_matrices(call: Call, dims: _Dims, x: Array, y: Array, sizes: Array) -> Array:
     (rows, k, n), (first, second, _) = dims.sides(), call.operands()
     extents = dict(zip((*dims.lhs, *dims.rhs, "g"), (*x.shape, *y.shape, len(sizes)), strict=True))
     order, made = (rows + n, ["g", *k, *n]) if call.contracts else (["g", *k, *n], rows + n)
+    order = ["g", *n, *k] if call.transposed else order
     x = x.transpose([*map(dims.lhs.index, rows + k)]).reshape(first.shape)
     y = y.transpose([*map(dims.rhs.index, order)]).reshape(second.shape)
     sizes = sizes.astype(np.int32) * (call.rows // extents[dims.ragged])
@@ -220,18 +222,17 @@ def _in_use(op: Op) -> list[float]:
 
 
 def _scratch(site: Site, platform: str) -> int:
-    """Sums in float32, and copies of one block's rows: cut out of the others, or rolled to where
-    the device's groups start."""
+    """The kernel's own, the blocks' sum in float32, and copies of one block's rows: cut out of the
+    others, or rolled to where the device's groups start."""
     dims, (x, y, _), (result,) = _Dims.of(site.op), site.op.operands, site.op.results
     contracts, made = dims.ragged in dims.rhs, math.prod(site.result_shape())
     blocks = max(math.prod(site.operand_shape(2)[:-1]), 1)
     call = _call(site) if platform != "tpu" else None
-    is_tiled = bool(call and choice.foresee(call, Target(platform), False).kernel == "tiles")
-    widens = contracts and result.itemsize < 4 and is_tiled
-    sums = widens + (contracts and blocks > 1)  # of one block, and of them all
+    own = call and choice.scratch_bytes(choice.foresee(call, Target(platform), False).kernel, call)
+    sums = 4 * made * (contracts and blocks > 1)
     other = math.prod(site.operand_shape(1)) * y.itemsize if contracts else made * result.itemsize
     rows = (math.prod(site.operand_shape()) * x.itemsize + other) // blocks
-    return 4 * made * sums + rows * ((blocks > 1) + bool(site.axes("g")))
+    return (own or 0) + sums + rows * ((blocks > 1) + bool(site.axes("g")))
 
 
 def _part(op: Op) -> Groups | None:

@@ -106,6 +106,8 @@ class Module:
         for statement in body:
             if statement.opcode.removesuffix("-start") in get_args(Kind):
                 found += self._read(statement, body, times)
+            elif statement.opcode == "ragged-all-to-all":
+                found.append(self._ragged(statement, body, times))
             elif statement.opcode == "while":
                 iterations = self.iterations(statement, body)
                 for callee in statement.called("(?:body|condition)"):
@@ -163,6 +165,15 @@ class Module:
         for charged, operands in shares.items():
             total = sum(share for _, share in operands)
             yield CompiledCollective(charged, n, total, times, statement, operands)
+
+    def _ragged(
+        self, statement: Statement, body: list[Statement], times: int
+    ) -> CompiledCollective:
+        """As for even routing, where the smaller of its two arrays is full."""
+        arrays, n = statement.inputs()[:2], self._group_size(statement.rest)
+        full = min((x for x in body if x.name in arrays), key=lambda x: sum(x.sizes()))
+        size = times * sum(full.sizes()) * (n - 1) / n
+        return CompiledCollective("all-to-all", n, size, times, statement, [(full, size)])
 
     def _group_size(self, attributes: str) -> int:
         if named := re.search(r"replica_groups=mesh\[([^\]]*)\][^{]*\{([^}]*)\}", attributes):

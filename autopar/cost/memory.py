@@ -23,6 +23,7 @@ from autopar.schedule.ir import (
     regions_of,
 )
 from autopar.spmd.graph import local_bytes
+from autopar.spmd.routing import DISPATCH
 
 GATHERED, _COPIES = "gathered copies", "compiler's copies"
 
@@ -137,6 +138,7 @@ class _Model:
         buffers = {life.held.buffer: life for life in self._buffers(block, fusion, order, free)}
         if self.compiler.hides_latency:
             buffers |= dict(self._early_gathers(order, buffers))
+            buffers |= dict(self._early_allocations(order, buffers))
             buffers |= dict(self._late_scatters(block, order, buffers) if is_scanned else ())
         lives = [
             *buffers.values(),
@@ -222,6 +224,17 @@ class _Model:
                     made = filter(lives.__contains__, instruction.outputs)
                     yield from ((b, lives[b]._replace(first=start)) for b in made)
 
+    def _early_allocations(
+        self, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
+    ) -> Iterator[tuple[Buffer, _Life]]:
+        """The scheduler puts those of one layer behind the exchange of tokens that starts it."""
+        start = 0
+        for time, (each, _) in enumerate(order):
+            if isinstance(each, Run) and each.traits.allocates:
+                start = time if each.op.name == DISPATCH else start
+                made = filter(lives.__contains__, each.outputs)
+                yield from ((b, lives[b]._replace(first=start or time)) for b in made)
+
     def _late_scatters(
         self, block: Block, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
     ) -> Iterator[tuple[Buffer, _Life]]:
@@ -245,6 +258,7 @@ class _Model:
             carried = set(fusion.stored(b for b, port in ports if len(port.op.operands) > 1))
             return [buffer for buffer in dying if buffer in carried]
         is_collective = bool(moves_of(instruction)) and not fuses(instruction)
+        is_collective |= isinstance(instruction, Run) and instruction.traits.allocates
         if is_heavy(instruction) or is_collective or not instruction.outputs:
             return []
         return [b for b in dying if self.size(b) == self.size(instruction.outputs[0])][:1]

@@ -17,6 +17,7 @@ from autopar.ir.program import Op
 from autopar.layouts.mesh import MeshShape
 from autopar.spmd.graph import Node, local_bytes
 from autopar.spmd.placement import Placement, split_axes, whole_placement
+from autopar.spmd.routing import UNTOUCHED
 from autopar.spmd.rule import KernelUse
 from autopar.spmd.site import Site
 
@@ -61,6 +62,11 @@ def _stack_bytes(node: Node, placement: Placement, mesh: MeshShape) -> int:
     return (1 if op.origin.backward else _STACK_PASSES) * made_bytes(node, placement, mesh)
 
 
+def stack_seconds(size: float, machine: Machine) -> float:
+    """Of keeping so many bytes of a forward pass in a stack."""
+    return machine.compute_seconds(0, _STACK_PASSES * size)
+
+
 def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float:
     mesh, traits = machine.mesh, node.traits
     if node.role == "argument":  # a copy in and a copy out, each read and written
@@ -72,7 +78,7 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         return machine.compute_seconds(0, _stack_bytes(node, placement, mesh))
     if copied := host_bytes(node, placement, mesh):  # which the loop that carries it copies too
         return machine.compute_seconds(0, 2 * copied)
-    if traits.aliases or traits.cheap or traits.reads_row:
+    if traits.aliases or traits.cheap or traits.reads_row or UNTOUCHED in node.op.params:
         return 0.0
     if traits.writes_row:  # a sum is read and written
         row = local_bytes(node.op.operands[1], placement.operands[1], mesh)

@@ -11,7 +11,8 @@ from autopar.analysis.dimensions import Dim, factors_at, flood, places_of
 from autopar.cost.memory import Held, Usage
 from autopar.explain.pieces import micro_batch_loops
 from autopar.ir.program import Value
-from autopar.spmd.graph import Graph
+from autopar.spmd.graph import End, Graph
+from autopar.spmd.routing import COLLECT, DISPATCH
 from autopar.traversal import reachable
 
 Role = Literal["weights", "optimizer state", "batch"]
@@ -35,7 +36,8 @@ class Anatomy:
 
     def extent(self, value: Value, dim: int) -> Dim:
         if (value, dim) not in self._extents:
-            self._extents.update(dict.fromkeys(flood(self.graph, [(value, dim)]), (value, dim)))
+            tied = flood(self.graph, [(value, dim)], _keeps_its_meaning)
+            self._extents.update(dict.fromkeys(tied, (value, dim)))
         return self._extents[value, dim]
 
     def extents(self, value: Value) -> list[Dim]:
@@ -47,7 +49,8 @@ class Anatomy:
         work: Counter[Dim] = Counter()
         # A table of rotary angles is no work on the arguments, and would tip a tie to the sequence.
         of_arguments = set(reachable(self.graph.program.inputs, self._sequels))
-        for node in (n for n in self.matmuls if n.op.results[0] in of_arguments):
+        dense = [n for n in self.matmuls if not n.traits.routing] or self.matmuls
+        for node in (n for n in dense if n.op.results[0] in of_arguments):
             factors, flops = node.signature.factors, round(node.signature.flops * node.iterations)
             summed = {
                 self.extent(value, dim)
@@ -146,3 +149,9 @@ class Anatomy:
     def _sequels(self, value: Value) -> Iterable[Value]:
         users = (user for user, _ in self.graph.used_by[value] if user.role != "argument")
         return (y for user in users for y in user.op.results)
+
+
+def _keeps_its_meaning(end: End, dim: int, factor: int) -> bool:
+    """Where rows go to their experts, the tokens' devices become the experts'."""
+    is_exchange = end.node.op.name in (DISPATCH, COLLECT)
+    return not (is_exchange and end.node.signature.factors[factor].split.exchange)

@@ -10,6 +10,7 @@ from autopar.explain.pieces import pieces
 from autopar.schedule.ir import Move, Run, Schedule
 from autopar.spmd.graph import Node
 from autopar.spmd.placement import IDLE
+from autopar.spmd.routing import COLLECT, DISPATCH
 from autopar.transforms.pipeline.schedule import pipeline_of
 
 DATA, ZERO, FSDP = "data-parallel", "ZeRO-1 data-parallel", "FSDP"
@@ -17,6 +18,7 @@ TENSOR, SEQUENCE, EXPERT = "tensor-parallel", "sequence-parallel", "expert-paral
 PIPELINE, MANUAL, SPLIT, REPLICATED = "pipeline", "a shard_map", "split", "replicated"
 RESHARD = "a change of layout"
 
+_OF_EXPERTS = {DISPATCH: "sends tokens to their experts", COLLECT: "brings the results back"}
 _WORTH_NAMING = 0.25  # of the work, for an axis's second use
 
 
@@ -51,6 +53,8 @@ class Strategy:
         kind = sender.step.kind if isinstance(sender, Move) else None
         if value is None or not value.ndim:
             return "a total over devices, such as the loss"
+        if isinstance(sender, Run) and sender.op.name in _OF_EXPERTS:
+            return f"expert parallelism: {_OF_EXPERTS[sender.op.name]}"
         is_sum = kind in ("all-reduce", "reduce-scatter")
         if self.anatomy.is_weight(value) and not is_sum:
             if PIPELINE in uses and kind != "all-gather":

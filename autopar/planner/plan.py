@@ -132,9 +132,16 @@ def with_speedups(planner: Evaluator, start: Config, kinds: Sequence[type[Speedu
             config = start._replace(speedups=(*before.config.speedups, transform))
             # A part of an axis may divide a scan's length, and only the two changes together pay.
             tried = with_speedups(planner, config, [ShardScans] if kind is SubAxes else [])
-            if is_gain(tried.cost, chosen.cost):
+            if is_gain(*(_merit(planner, x, shares_of(transform) > 1) for x in (tried, chosen))):
                 chosen = tried
     return chosen
+
+
+def _merit(planner: Evaluator, plan: Solution, is_lean: bool) -> float:
+    """A share of experts has room for far more rows than it gets, which no good plan stacks."""
+    if is_lean and plan.config.minimises == "time":
+        plan = _with_lean_stacks(planner, plan, Budget(math.inf, recompute=True, offload=False))
+    return plan.cost
 
 
 # 3. Memory.
@@ -227,7 +234,7 @@ def _with_pipeline(planner: Evaluator, start: Config, wanted: Pipeline, budget: 
     else:
         plain = with_speedups(planner, scanned, _BEFORE_PIPELINE)
     planner.progress("planning the pipeline")
-    stagings = list(Layers(plain, plain.graph).stagings(wanted))
+    stagings = _stagings(planner, Layers(plain, plain.graph), plain.config, wanted, budget)
     return _staged(planner, *_quickest_staging(planner, plain.config, stagings, budget), budget)
 
 
@@ -249,7 +256,7 @@ def _or_pipelined(
     compute = min(rival.totals.compute_seconds, plain.totals.compute_seconds * repeated)
     for axis in filter(layers.suits, layers.graph.mesh.axes):
         with contextlib.suppress(NoPipeline):
-            for staging in layers.stagings(Pipeline(axis)):
+            for staging in _stagings(planner, layers, config, Pipeline(axis), budget):
                 lost = (staging.seconds - staging.times.unstaged_seconds) * repeated
                 hopes[staging] = compute + lost
     bar = (1 + thresholds.ESTIMATE_ERROR) * min(hopes.values(), default=0.0)
@@ -281,6 +288,13 @@ def _in_rows(planner: Evaluator, config: Config) -> Config | None:
     """With a mixture of experts that sorts each row of the batch by itself, if there is one."""
     experts = by_batch_rows(planner.graph(config), 1, 1)
     return experts and config._replace(speedups=(*config.speedups, experts))
+
+
+def _stagings(
+    planner: Evaluator, layers: Layers, config: Config, wanted: Pipeline, budget: Budget
+) -> list[Staging]:
+    fewest, *_ = _with_dealt_experts(planner, config, wanted.axis, budget.limit)
+    return list(layers.stagings(wanted, max(map(shares_of, fewest.speedups), default=0)))
 
 
 def _quickest_staging(

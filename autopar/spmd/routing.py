@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # The ops that only autopar's own transforms make. rules/experts.py says what they do.
 DISPATCH, COLLECT, ON_OWNED_ROWS = "dispatch_rows", "collect_rows", "on_owned_rows"
+UNTOUCHED = "_untouched"  # notes a reshape between kernels that only use some of its rows
 
 
 class Count(NamedTuple):

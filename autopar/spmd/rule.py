@@ -79,6 +79,7 @@ class OpTraits(NamedTuple):
     in_use: Callable[[Op], Sequence[float]] | None = None
     # Bytes that one device of a platform holds while the op runs, beyond operands and results.
     scratch: Callable[[Site, str], int] | None = None
+    allocates: bool = False  # its results' memory waits for no operand, so XLA takes it early
     rewrite: Rewrite | None = None  # to a form that splits better
     # The plain JAX to plan in the op's place, if its rule is of no use on this mesh.
     definition: Callable[[Op, MeshShape], Callable[..., Any] | None] | None = None

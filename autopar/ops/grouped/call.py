@@ -19,9 +19,11 @@ class Call(NamedTuple):
     precision: Any = None
     room: int = 1  # the groups are expected to cover one in so many rows
     zeroes: bool = True  # else the result's rows after the last group may hold anything
+    transposed: bool = False  # the matrices come as `[groups, n, k]`, as for a gradient
 
     def operands(self) -> list[jax.ShapeDtypeStruct]:
-        second = (self.rows, self.n) if self.contracts else (self.groups, self.k, self.n)
+        sides = (self.n, self.k) if self.transposed else (self.k, self.n)
+        second = (self.rows, self.n) if self.contracts else (self.groups, *sides)
         shapes, dtypes = ((self.rows, self.k), second, (self.groups,)), (*self.dtypes[:2], np.int32)
         return list(map(jax.ShapeDtypeStruct, shapes, dtypes))
 

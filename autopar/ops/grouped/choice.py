@@ -12,6 +12,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from autopar.extras import cuda_plugins
 from autopar.ops.attention.choice import Choice
@@ -99,7 +100,10 @@ def implementation(kernel: str, call: Call, target: Target) -> Callable[..., Arr
     product = getattr(importlib.import_module(_ADAPTER), f"by_{kernel}")
 
     def run(x: Array, y: Array, sizes: Array) -> Array:
-        result: Array = product(call, target, x, y, sizes)
+        if call.transposed:  # Else XLA may transpose their whole stack, and hold that.
+            y = with_layout_constraint(y, Layout((0, 1, 2))).mT
+        # Else XLA may cut the matrices out of their stack within the call, and cast all the stack.
+        result: Array = product(call, target, x, lax.optimization_barrier(y), sizes)
         if call.contracts or not call.zeroes:
             return result
         is_written = lax.broadcasted_iota(sizes.dtype, result.shape, 0) < sizes.sum()
@@ -112,7 +116,7 @@ def work(kernel: str, call: Call) -> Work:
     if kernel != "tiles":
         starts_idle = kernel == "triton" and not call.contracts
         idle = starts_idle * call.groups * call.room * _IDLE_DEPTH / call.k
-        return Work(_SLOWDOWN[call.contracts] + idle)
+        return Work(_SLOWDOWN[call.contracts] + idle, 2 * scratch_bytes(kernel, call))
     (rows, count), (x, y, result) = tiles.tiling(call), (t.itemsize for t in call.dtypes)
     # A tile's rows and matrix are copied for its matmul, and its result into place.
     if call.contracts:
@@ -121,3 +125,11 @@ def work(kernel: str, call: Call) -> Work:
         tile = 3 * call.k * (rows * x + call.n * y) + 4 * rows * call.n * result
     moved = count * tile + math.prod(call.result_shape) * result
     return Work(count * rows * call.room / call.rows, moved, _KERNELS_IN_A_TILE * count)
+
+
+def scratch_bytes(kernel: str, call: Call) -> int:
+    """The loop's sums in float32, or a kernel's copy of transposed matrices."""
+    elements = call.groups * call.k * call.n
+    if kernel == "tiles":
+        return 4 * elements * (call.contracts and call.dtypes[2].itemsize < 4)
+    return elements * int(call.dtypes[1].itemsize) * call.transposed

@@ -52,7 +52,7 @@ def product(call: Call, x: Array, y: Array, sizes: Array) -> Array:
     wide = widened(dtype) if call.contracts and jnp.issubdtype(dtype, jnp.inexact) else dtype
     multiply = functools.partial(
         lax.dot_general,
-        dimension_numbers=(((0 if call.contracts else 1,), (0,)), ((), ())),
+        dimension_numbers=(((0 if call.contracts else 1,), (int(call.transposed),)), ((), ())),
         precision=call.precision,
         preferred_element_type=dtype,
     )

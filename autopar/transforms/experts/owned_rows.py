@@ -17,7 +17,7 @@ from autopar.passes.cheap_ops import tidy
 from autopar.spmd.graph import Graph
 from autopar.spmd.placement import Placement
 from autopar.spmd.rewriter import Rewriter
-from autopar.spmd.routing import COLLECT, ON_OWNED_ROWS
+from autopar.spmd.routing import COLLECT, ON_OWNED_ROWS, UNTOUCHED
 from autopar.spmd.site import Site
 from autopar.transforms.base import Transform
 from autopar.transforms.experts.exchange import arrived
@@ -42,16 +42,32 @@ class _Fuser:
         self.out, self._fused = out, dict[tuple[Value, bool], Value]()
 
     def write(self, block: Program) -> None:
-        def visit(op: Op, operands: list[Value]) -> None:
-            in_use, op.operands = self.out.traits(op).in_use, operands
-            for at, share in enumerate(in_use(op)[: len(operands)] if in_use else ()):
-                flat = _reshaped(operands[at]) if share < 1 else None
-                if flat and flat.ndim == operands[at].ndim - 1 and self._is_plain(flat):
+        def visit(op: Op, operands: list[Value]) -> list[Value] | None:
+            op.operands = operands
+            if (x := _reshaped(op)) and (first := _reshaped(x.producer)):
+                return [first] if first.shape == op.results[0].shape else None
+            for at, x in enumerate(operands):
+                flat = _reshaped(x.producer) if self._is_sparse(op, at) else None
+                if flat and flat.ndim == x.ndim - 1 and self._is_plain(flat):
                     if (key := (flat, op.name == COLLECT)) not in self._fused:
-                        self._fused[key] = self._fuse(flat, operands[at], op)
+                        self._fused[key] = self._fuse(flat, x, op)
                     operands[at] = self._fused[key]
+            return None
 
         edit(block, visit, self.out)
+        sparse = {
+            x
+            for op in block.ops
+            for at, x in enumerate((*op.operands, *op.results))
+            if self._is_sparse(op, at)
+        }
+        for op in block.ops:
+            if _reshaped(op) and not sparse.isdisjoint((*op.operands, *op.results)):
+                op.params = op.params | {UNTOUCHED: True}
+
+    def _is_sparse(self, op: Op, array: int) -> bool:
+        in_use = self.out.traits(op).in_use
+        return bool(in_use and in_use(op)[array] < 1)
 
     def _is_plain(self, value: Value) -> bool:
         """Whether a pointwise op makes it, which JAX can run at any size."""
@@ -101,13 +117,13 @@ class _Fuser:
         if not x.ndim:
             return x
         shape = (x.shape[0], *(like.shape[1:3] if x.shape[1] > 1 else (1, 1)), *x.shape[2:])
-        if (blocks := _reshaped(x)) and blocks.shape == shape:
+        if (blocks := _reshaped(x.producer)) and blocks.shape == shape:
             return blocks
         return self.out.call(lambda rows: rows.reshape(shape), [x], reader.origin)[0]
 
 
-def _reshaped(value: Value) -> Value | None:
-    op = value.producer
+def _reshaped(op: Op | None) -> Value | None:
+    """The operand of a plain reshape."""
     return op.operands[0] if op and op.name == "reshape" and not op.params["dimensions"] else None
 
 

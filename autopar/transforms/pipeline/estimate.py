@@ -22,8 +22,12 @@ from autopar.transforms.tiling.loops import Loop
 class StageTimes:
     """Larger micro-batches fill the matrix units better, and smaller ones the pipeline."""
 
-    def __init__(self, plan: Priced, graph: Graph, loops: Mapping[Scan, Loop], axis: str) -> None:
-        """`graph` is the plan's own, or the same with its layers rolled into scans."""
+    def __init__(
+        self, plan: Priced, graph: Graph, loops: Mapping[Scan, Loop], axis: str, shares: int
+    ) -> None:
+        """`graph` is the plan's own, or the same with its layers rolled into scans. If there are
+        `shares` of experts, those count for all the weights, and all devices split the batch."""
+        self._shares = shares
         self._graph, self._machine, self._loops, self._axis = graph, plan.machine, loops, axis
         self._made = {y: share for loop in loops.values() for y, share in loop.made.items()}
         self._stage = graph.mesh.devices // graph.mesh[axis]  # its devices
@@ -40,6 +44,8 @@ class StageTimes:
     @functools.cached_property
     def batch_axes(self) -> Axes:
         """The other axes that split the batch in the plan as it is, at its heaviest op."""
+        if self._shares:
+            return tuple(axis for axis in self._graph.mesh.axes if axis != self._axis)
         node = max((n for nodes in self._nodes.values() for n in nodes), key=_flops)
         layouts = self._placements[node].operands
         pairs = zip(map(self._made.get, node.op.operands), layouts, strict=True)
@@ -63,15 +69,17 @@ class StageTimes:
         ways = self._weight_ways(pieces)
         batch = self.batch_axes if ways * mesh.ways(self.batch_axes) == self._stage else ()
         rest = tuple(axis for axis in mesh.axes if axis not in (*batch, self._axis))
+        own = table.rows / ways / max(self._shares, 1)  # layers' weights on a device
         for scan, loop in self._loops.items():
             _, carries, rows = scan.inputs
             carried = sum(x.nbytes for x in carries if self._is_cut(x)) / pieces / self._stage
             layer = self._layer(scan, pieces) + self._sent("all-reduce", rest, carried * ways)
+            layer += self._exchange_seconds(scan, pieces)
             seconds = table.ticks * (table.group * layer + self._passed_on(carried))
-            gradients = sum(y.nbytes for y in self._gradients(scan, loop)) * table.rows / ways
+            gradients = sum(y.nbytes for y in self._gradients(scan, loop)) * own
             if table.repeats > 1:
                 weights = sum(x.nbytes for x in rows if not self._is_cut(x))
-                seconds += self._passed_on(weights * table.rows / ways + gradients)
+                seconds += self._passed_on(weights * own + gradients)
             total += seconds * rounds * self._graph.iterations_of[scan.op.results[0]]
             total += self._sent("all-reduce", batch, gradients)
         return total
@@ -88,7 +96,17 @@ class StageTimes:
                 once = self._as_planned(node) * graph.mesh[self._axis] / pieces
             total += once * node.iterations / iterations
         added = sum(y.nbytes for y in self._gradients(scan, self._loops[scan])) / ways
+        added /= max(self._shares, 1)
         return total + self._machine.compute_seconds(0, 2 * added)
+
+    def _exchange_seconds(self, scan: Scan, pieces: int) -> float:
+        """Of a layer's rows going to their experts and back."""
+        if self._shares < 2:
+            return 0.0
+        axes, mesh = self.batch_axes, self._graph.mesh
+        last = next(axes[at:] for at in range(len(axes)) if mesh.ways(axes[at:]) == self._shares)
+        rows = (n.op.operands[0].nbytes for n in self._nodes[scan] if n.traits.in_use)
+        return 2 * self._sent("all-to-all", last, max(rows, default=0) / pieces / self._stage)
 
     def _sizes(self, node: Node, pieces: int) -> list[int]:
         """The axes that do not split the batch split the weight and the larger activation."""

@@ -11,7 +11,6 @@ from autopar.analysis.layers import flops_of_ops, layer_scans
 from autopar.cost.priced import Priced
 from autopar.sizes import divisors
 from autopar.spmd.graph import Graph
-from autopar.transforms.experts import grouped_products
 from autopar.transforms.pipeline import Pipeline, Stages
 from autopar.transforms.pipeline.batches import NoPipeline, batch_loops, refusal
 from autopar.transforms.pipeline.estimate import StageTimes
@@ -44,7 +43,6 @@ class Layers:
     def __init__(self, plan: Priced, graph: Graph) -> None:
         self.plan, self.graph, self.scans = plan, graph, layer_scans(graph)
         self.loops = batch_loops(self.scans, graph)
-        self.has_experts = any(grouped_products(graph))
         self.batch = math.gcd(*(loop.size for loop in self.loops.values()))
 
     def most_microbatches(self, axis: str) -> int:
@@ -66,18 +64,21 @@ class Layers:
         branches = any(self.graph.rules.rule_for(op).traits.alternatives for op in ops)
         return not branches and all(axis not in axes for axes in pins)
 
-    def stagings(self, wanted: Pipeline) -> Iterator[Staging]:
+    def stagings(self, wanted: Pipeline, shares: int = 0) -> Iterator[Staging]:
         """A micro-batch keeps the rows that the other axes split in the plan. If that is clearly
-        quicker, it also has as few as the pins allow."""
-        times = StageTimes(self.plan, self.graph, self.loops, wanted.axis)
+        quicker, it also has as few as the pins allow.
+
+        With experts in so many `shares`, it has a row for each device, which multiplies the rows of
+        one block at a time anyway.
+        """
+        mesh = self.graph.mesh
+        times = StageTimes(self.plan, self.graph, self.loops, wanted.axis, shares)
         most = self.most_microbatches(wanted.axis)
-        rows = math.gcd(self.batch, self.graph.mesh.ways(times.batch_axes))
-        count = math.gcd(most, self.batch // rows)
+        count = math.gcd(most, self.batch // math.gcd(self.batch, mesh.ways(times.batch_axes)))
         count = count if count > 1 else most
-        if self.has_experts:  # a device multiplies the rows of one block at a time anyway
-            yield Staging(self, wanted, times, count, least=count)
+        yield (coarse := Staging(self, wanted, times, count, count if shares else 2))
+        if shares:
             return
-        yield (coarse := Staging(self, wanted, times, count))
         fine = Staging(self, wanted, times, most)
         if fine.seconds < (1 - thresholds.OVERLAP_GAIN) * coarse.seconds:
             yield fine

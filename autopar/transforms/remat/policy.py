@@ -15,7 +15,7 @@ from scipy.sparse import csgraph
 from autopar import thresholds
 from autopar.analysis.structure import structure
 from autopar.cost.machine import Machine
-from autopar.cost.prices import whole_seconds
+from autopar.cost.prices import stack_seconds, whole_seconds
 from autopar.ir.numbering import numbered_ops, numbers_of
 from autopar.ir.program import Op, Program, Value
 from autopar.spmd.graph import Graph
@@ -52,7 +52,9 @@ class Policies:
     """From keeping the least to keeping every costly result."""
 
     def __init__(self, graph: Graph, machine: Machine) -> None:
-        self._seconds = op_seconds(graph, machine)
+        self._seconds, self._machine = op_seconds(graph, machine), machine
+        in_use = ((op, node.traits.in_use) for op, node in graph.node_of.items())
+        self._sparse = {op for op, shares in in_use if shares and shares(op)[-1] < 1}
         self._numbers = numbers_of(numbered_ops(graph.program))
         self.within = functools.cache(self._within)
         self._cuts: dict[Hashable, _Cut] = {}
@@ -104,9 +106,20 @@ class Policies:
 
         Unless it `gathers_again`, what follows from the weights alone is kept.
         """
+
+        def worth_stacking(layer: Layer) -> Iterator[int]:
+            """A stack also takes the rows that an op has room for, and does not use."""
+            for at in self._costly(layer):
+                op = layer.ops[at]
+                size = sum(y.nbytes for y in op.results)
+                if op not in self._sparse or self._seconds[op] > stack_seconds(size, self._machine):
+                    yield at
+
         return self._policy(
             {
-                layer: frozenset((*self._costly(layer), *(() if gathers_again else _casts(layer))))
+                layer: frozenset(
+                    (*worth_stacking(layer), *(() if gathers_again else _casts(layer)))
+                )
                 for layer in self.layers
                 if layer.scans
             }

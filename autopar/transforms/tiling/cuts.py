@@ -59,7 +59,9 @@ def cut_step(node: Node, array: int, cut: Cut, rules: RuleTable) -> Step | None:
             break
     else:
         return None
-    if factor.split.exchange or factor.split.disjoint:
+    # What a reshape sends is for the devices' blocks. A piece has some rows of every part anyway.
+    only_reshapes = node.role == "op" and rules.meaning_of(node.op).repeats
+    if (factor.split.exchange and not only_reshapes) or factor.split.disjoint:
         return None
     shares: list[Share] = []
     for other, dims in enumerate((*signature.operands, *signature.results)):
