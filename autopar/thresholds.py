@@ -12,7 +12,7 @@ WASTE = 0.04  # that a size must cause before padding, regrouping or sub-axes ar
 AVOIDABLE_BYTES = 0.05  # of those sent over an axis, above which propagation may move the axis
 ESTIMATE_ERROR = 0.1  # by which an estimate may be off, so that a second config is tried too
 LEAST_ATTENTION = 128  # queries and keys: a kernel works on whole blocks of about so many
-EXPERTS_SHARE = 0.5  # of the limit, for a stage's copies of its experts and their gradients
+EXPERTS_SHARE = 0.5  # of the limit, for the experts that micro-batches gather, and their gradients
 PIPELINES = 2  # that are searched
 # A pipeline sends weights and gradients once a step, unless memory leaves it no other way. So doing
 # that in every tick counts so many times over.

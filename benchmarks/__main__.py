@@ -22,6 +22,7 @@ BENCHMARKS = {
     "dispatch": small.dispatch,
     "forecasts": lambda _: forecasts.accuracy(),
     "gpus": gpus.against_recipes,
+    "schedules": gpus.schedules,
     "pods": pods.against_recipes,
     "pipelines": pipelines.chosen_by_the_planner,
     "attention": lambda _: subprocess.run(

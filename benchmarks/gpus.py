@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -251,3 +252,29 @@ def against_recipes(_: object) -> None:
             f"{plan.peak_bytes / ours.peak_bytes:.2f}x",
         )
     print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+    case = Qwen(_30B_A3B, 8, (512, 4096))
+    step = ap.parallelize(case.step(), ap.offline_mesh({"gpus": 8}, "h100"), donate_argnums=0)
+    rate = step.plan(*case.arguments()).mfu * ap.Hardware.preset("h100").flops / 1e12
+    print(f"Qwen3-30B-A3B on 8 GPUs, 512 x 4,096 tokens: a forecast of {rate:.0f} TFLOP/s for each")
+
+
+@mock.patch.dict(os.environ, XLA_PYTHON_CLIENT_MEM_FRACTION=str(MEMORY_SHARE))
+def schedules(_: object) -> None:
+    columns = "schedule", "memory limit", "GiB held", "memory forecast", "recomputes", "step"
+    row = table("The 70B decoder on 64 H100s, in 8 stages and 64 micro-batches", columns)
+    case = Decoder(_70B._replace(batch=64, seq=8192), 64)
+    try:
+        mesh = ap.offline_mesh({"stage": 8, "model": 8}, "h100")
+    except ap.AutoparError as error:
+        row(f"Skipped. {error}")
+        return
+    for limit, schedule in itertools.product(("1TiB", None), ("gpipe", "1f1b")):
+        options = {"pipeline": ap.Pipeline("stage", 64, 1, schedule), "memory_limit": limit}
+        step = ap.parallelize(case.step(), mesh, donate_argnums=0, **options)
+        ours, plan = Compiled.of(step.lower(*case.arguments())), step.plan(*case.arguments())
+        row(
+            *(schedule, "none" if limit else "an H100's", f"{ours.peak_bytes / GIB:.1f}"),
+            f"{plan.peak_bytes / ours.peak_bytes:.2f}x",
+            f"{plan.summary()['recomputed_seconds'] / plan.step_seconds:.0%}",
+            f"{ours.seconds:.2f} s",
+        )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +36,8 @@ def _derive(op: Op, is_outward: bool) -> Signature:
     home: list[Label] = [["group", "share", "piece"], None, *rest]
     away: list[Label] = ["share", ["group", "piece"], None, *rest]
     given, made = (home, away) if is_outward else (away, home)
-    sizes = dict(zip(("group", "share", "piece"), table.shape, strict=False))
-    operands = [given, ["group", None, "piece", None]]
+    sizes = dict[Hashable, int](zip(("group", "share", "piece"), table.shape, strict=False))
+    operands: list[list[Label]] = [given, ["group", None, "piece", None]]
     return signature(op, operands, [made], {"share": EXCHANGE}, sizes=sizes)
 
 
@@ -92,9 +92,9 @@ def _exchange(site: Site, x: Array, table: Array, is_outward: bool) -> Array:
 
 
 def _sent(site: Site, is_outward: bool) -> list[Transfer]:
-    """For even routing."""
-    home = site.operand_shape() if is_outward else site.result_shape()
-    size = math.prod(home) * site.op.operands[0].itemsize
+    """For even routing, with at least a row for each device."""
+    blocks, rows, *rest = site.operand_shape() if is_outward else site.result_shape()
+    size = max(blocks * rows, site.ways("share")) * math.prod(rest) * site.op.operands[0].itemsize
     return [site.sends("all-to-all", "share", size)] if site.axes("share") else []
 
 

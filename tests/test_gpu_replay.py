@@ -64,3 +64,15 @@ def test_a_fusion_reads_only_what_it_slices():
 def test_what_has_no_price_is_refused():
     with pytest.raises(ValueError, match="cannot price"):
         replayed(f'%k = {MATRIX} custom-call(%x), custom_call_target="mystery"')
+
+
+def test_evenly_routed_experts_use_their_share_of_the_room():
+    rows, room = f"%rows = bf16[{SIDE // 8},{SIDE}] parameter(1)", f"{MATRIX} "
+    sent = f"%y = {room}ragged-all-to-all(%rows, %x), replica_groups=[2,8]<=[16]"
+    seconds = BYTES / 8 * 7 / 8 / rates.NVLINK_BYTES + 7 * rates.NVLINK_HOP_SECONDS
+    assert replayed(rows, sent).total() == pytest.approx(seconds)
+    matrices = f"%w = bf16[2,{SIDE},{SIDE}] parameter(1)"
+    kernel = f'%y = {room}custom-call(%x, %w), custom_call_target="mosaic_gpu_v2"'
+    hlo = "num_partitions=16\n" + computation("ENTRY %main", matrices, kernel)
+    seconds = 2 * SIDE**3 / 8 / rates.GROUPED_FLOPS["mosaic_gpu"] + rates.KERNEL_SECONDS
+    assert replay(hlo, experts=16).total() == pytest.approx(seconds)

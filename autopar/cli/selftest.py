@@ -31,7 +31,7 @@ from jax.sharding import Mesh
 from autopar.cli.common import print_json, use_fake_devices
 from autopar.cli.devices import add_host_arguments, hosts
 from autopar.errors import AutoparError
-from autopar.selftest import attention, collectives, qwen, speed
+from autopar.selftest import attention, collectives, experts, qwen, speed
 from autopar.selftest.checks import Check, Row, row_of, worst_of
 from autopar.training.hosts import gather
 from autopar.training.launch import make_mesh
@@ -100,7 +100,8 @@ def _diverted_stdout() -> Iterator[Callable[[], object]]:
 
 
 def _checks(mesh: Mesh) -> list[Check]:
-    return [*attention.checks(), *collectives.checks(mesh), *qwen.checks(mesh), *speed.checks(mesh)]
+    parts = (collectives, experts, qwen, speed)
+    return [*attention.checks(), *(check for part in parts for check in part.checks(mesh))]
 
 
 def _on_all_hosts(check: Check) -> Row:

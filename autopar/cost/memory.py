@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from autopar.schedule.ir import (
     regions_of,
 )
 from autopar.spmd.graph import local_bytes
-from autopar.spmd.routing import DISPATCH
+from autopar.spmd.routing import COLLECT, DISPATCH
 
 GATHERED, _COPIES = "gathered copies", "compiler's copies"
 
@@ -227,13 +228,17 @@ class _Model:
     def _early_allocations(
         self, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]
     ) -> Iterator[tuple[Buffer, _Life]]:
-        """The scheduler puts those of one layer behind the exchange of tokens that starts it."""
-        start = 0
-        for time, (each, _) in enumerate(order):
-            if isinstance(each, Run) and each.traits.allocates:
-                start = time if each.op.name == DISPATCH else start
-                made = filter(lives.__contains__, each.outputs)
-                yield from ((b, lives[b]._replace(first=start or time)) for b in made)
+        """Between a dispatch of tokens and their return, the scheduler may hold them all."""
+        runs = [
+            (at, x) for at, (x, _) in enumerate(order) if isinstance(x, Run) and x.traits.allocates
+        ]
+        start, ends = 0, [at for at, run in runs if run.op.name == COLLECT]
+        for time, run in runs:
+            start = time if run.op.name == DISPATCH else start
+            end = next(iter(ends[bisect.bisect_left(ends, time) :]), time)
+            for buffer in filter(lives.__contains__, run.outputs):
+                life = lives[buffer]
+                yield buffer, life._replace(first=start or time, last=max(life.last, end))
 
     def _late_scatters(
         self, block: Block, order: Sequence[Kernel], lives: Mapping[Buffer, _Life]

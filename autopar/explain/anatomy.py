@@ -30,7 +30,9 @@ class Anatomy:
         self.trains = bool(backward)
         needed = [x for op in backward for x in op.operands] or graph.program.outputs
         self._used = set(reachable(needed, self._sources))
-        self._late = set(reachable((y for op in backward for y in op.results), self._sequels))
+        # Not the count of a loop that has both passes in it.
+        made = (y for op in backward if op.operands for y in op.results if y.ndim)
+        self._late = set(reachable(made, self._sequels))
         heavy = (node for node in graph.nodes if node.signature.flops and node.op.origin.is_forward)
         self.matmuls = [node for node in heavy if self._late.isdisjoint(node.op.operands)]
 

@@ -133,10 +133,8 @@ def lower_kernel(
     *values: Any,
 ) -> Any:
     """The lowering of an op whose `compute` calls a fused kernel."""
-    avals_in, avals_out = (
-        [ShapedArray(t.shape, t.dtype) for t in types]  # type: ignore[attr-defined]
-        for types in (context.avals_in, context.avals_out)
-    )
+    sides: list[Any] = [context.avals_in, context.avals_out]
+    avals_in, avals_out = ([ShapedArray(t.shape, t.dtype) for t in types] for types in sides)
     with lowering(kernel, target) as isolate:
         bare = context.replace(avals_in=avals_in, avals_out=avals_out)
         return lower(isolate(compute), bare, *values)

@@ -233,7 +233,7 @@ class Plan:
             "micro_batches": cut.micro_batches,
             "chunks": cut.chunks,
             "pipeline": table
-            and {**table._asdict(), "schedule": table.schedule, "bubble": table.bubble},
+            and {**table._asdict(), "schedule": table.name, "bubble": table.bubble},
             "slow_attention": [row._asdict() for row in self._slow_attention],
             "swapped_attention": [row._asdict() for row in swapped],
             "wire_bytes": self.wire_bytes,

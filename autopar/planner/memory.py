@@ -16,7 +16,7 @@ from autopar.ir.program import Value
 from autopar.planner.evaluation import Config, Evaluator, Solution, best, is_gain
 from autopar.planner.pricing import fit_by_layouts
 from autopar.planner.residuals import Keeping, Residuals
-from autopar.transforms.experts import by_batch_rows, shares_of
+from autopar.transforms.experts import by_batch_rows, for_micro_batches, shares_of
 from autopar.transforms.offload import OffloadState
 from autopar.transforms.pipeline.batches import NoPipeline, batch_loops
 from autopar.transforms.pipeline.proposals import Staging
@@ -225,7 +225,8 @@ class _Fitter:
         if self.staging or not (config.speedups and (shares := shares_of(config.speedups[-1]))):
             return config
         graph = self.planner.transformed(config.for_speed[:-1])
-        experts = by_batch_rows(graph, graph.mesh.devices, shares)
+        fewest = max(map(shares_of, for_micro_batches(graph, self.limit)[:1]), default=1)
+        experts = by_batch_rows(graph, graph.mesh.devices, max(shares, fewest))
         return config._replace(speedups=(*config.speedups[:-1], experts)) if experts else config
 
     def _micro_batches(self, config: Config, least: int) -> MicroBatches | None:

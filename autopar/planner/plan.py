@@ -20,7 +20,7 @@ from autopar.progress import Progress
 from autopar.spmd.graph import Graph
 from autopar.transforms.attention import FlashAttention
 from autopar.transforms.base import Speedup
-from autopar.transforms.experts import ExpertGroups, by_batch_rows, shares_of, within_stages
+from autopar.transforms.experts import ExpertGroups, by_batch_rows, for_micro_batches, shares_of
 from autopar.transforms.offload import OffloadState
 from autopar.transforms.pad import Pad
 from autopar.transforms.per_matrix import PerMatrix
@@ -287,7 +287,7 @@ def _with_scanned_layers(planner: Evaluator, config: Config) -> Config:
 def _in_rows(planner: Evaluator, config: Config) -> Config | None:
     """With a mixture of experts that sorts each row of the batch by itself, if there is one."""
     experts = by_batch_rows(planner.graph(config), 1, 1)
-    return experts and config._replace(speedups=(*config.speedups, experts))
+    return config._replace(speedups=(*config.speedups, experts)) if experts else None
 
 
 def _stagings(
@@ -318,7 +318,7 @@ def _with_dealt_experts(
     if not (config.speedups and shares_of(config.speedups[-1])):
         return [config]
     before = config._replace(speedups=config.speedups[:-1])
-    dealt = within_stages(planner.graph(before), axis, limit)
+    dealt = for_micro_batches(planner.graph(before), limit, axis)
     return [before._replace(speedups=(*before.speedups, x)) for x in dealt] or [config]
 
 

@@ -6,10 +6,7 @@ import functools
 from typing import NamedTuple
 
 from autopar import thresholds
-from autopar.analysis.layers import layer_scans
-from autopar.ir.numbering import numbered_ops, numbers_of
 from autopar.planner.evaluation import Config, Evaluator, Solution
-from autopar.spmd.graph import Graph
 from autopar.transforms.offload import Offload, Room
 from autopar.transforms.remat import Remat
 from autopar.transforms.remat.policy import Policy, policies_of
@@ -41,9 +38,6 @@ class Residuals:
         graph = planner.transformed(self._before)
         self._machine = planner.machine.on(graph.mesh)
         self.policies = policies_of(graph, self._machine)
-        # 1F1B holds the values of the loss for one micro-batch only.
-        alternates = config.stages is not None and config.stages.schedule == "1f1b"
-        self._spared = _after_the_layers(graph) if alternates else set()
         self._room = Room(0 if self._is_staged else max(host_bytes, 0), graph.mesh.devices)
         self.within = functools.cache(self._within)
 
@@ -67,8 +61,7 @@ class Residuals:
 
     def _keeping(self, budget: float, spare: float, room: Room) -> Keeping:
         split, policy = self._policy(budget + spare)
-        recomputed = tuple(number for number in policy.recomputed if number not in self._spared)
-        remat = Remat(recomputed) if recomputed else None
+        remat = Remat(policy.recomputed) if policy.recomputed else None
         offload, sent = None, 0
         if policy.kept_bytes > budget and room.bytes:
             graph = self._planner.transformed((*self._before, *filter(None, (split, remat))))
@@ -96,10 +89,3 @@ class Residuals:
         self._room = self._room._replace(ways=min(ways, self._room.ways / (1 + thresholds.MARGIN)))
         self.within.cache_clear()
         return True
-
-
-def _after_the_layers(graph: Graph) -> set[int]:
-    """The numbers of the ops that follow the forward scan in its block."""
-    first, numbers = layer_scans(graph)[0].op, numbers_of(numbered_ops(graph.program))
-    ops = next(block.ops for block in graph.program.blocks() if first in block.ops)
-    return {numbers[op] for op in ops[ops.index(first) + 1 :] if op in numbers}

@@ -51,8 +51,9 @@ class _Report:
         scopes = "The share of each scope's op time that each axis splits. The rest is repeated."
         model = _section("The model", tag("p", scopes), scope_tree(view, self.palette, self.whole))
         saved = tag("p", f"To hold less: {text}.") if (text := screen.savings(view)) else ""
+        room = tag("p", f"Its {text}.") if (text := screen.room_for_experts(view)) else ""
         sent = tag("p", f"It offloads {text}.") if (text := screen.offloading(view)) else ""
-        memory = _section("Memory", pictures.memory_timeline(view), saved, sent)
+        memory = _section("Memory", pictures.memory_timeline(view), saved, sent, room)
         report = tag(
             "div.autopar.tex2jax_ignore.mathjax_ignore",  # or notebooks typeset a name with $ in it
             self._header(),

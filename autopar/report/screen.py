@@ -81,6 +81,7 @@ def _verdict(view: PlanView) -> list[str]:
         memory(view),
         *([f"Saves    {saved}"] if (saved := savings(view)) else []),
         *([f"Offloads {offloads}"] if (offloads := offloading(view)) else []),
+        *([f"Experts  {room}"] if (room := room_for_experts(view)) else []),
         f"Sent     {sent}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
         *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
@@ -108,6 +109,21 @@ def offloading(view: PlanView) -> str:
     parts = " and ".join(f"{format_bytes(size)} of {name}" for name, size in sizes.items())
     seconds = format_seconds(view.figures["host_seconds"])
     return parts and f"{parts} from each device to its host, in {seconds} of copies"
+
+
+def room_for_experts(view: PlanView) -> str:
+    """What the forecasts allow for uneven routing."""
+    schedule = view.schedule
+    products = (n for n in schedule.graph.nodes if n.traits.routing)
+    uses = ((n.traits.in_use(n.op)[0], n) for n in products if n.traits.in_use)
+    share, node = min(uses, key=lambda use: use[0], default=(1, None))
+    if node is None or share == 1:
+        return ""
+    rows = schedule.site(node).operand_shape()[2]
+    return (
+        f"memory has room for {rows:,} rows on a device, {round(1 / share)}x what even routing "
+        "sends it, so none is dropped; time and bytes are for even routing"
+    )
 
 
 def _flags(view: PlanView) -> str:

@@ -22,8 +22,6 @@ from autopar.transforms.pipeline.schedule import (
 _COLUMNS, _LINES = 61, 4  # of text
 _WIDTH, _LABEL, _ROW, _MOST_ROWS, _MOST_NUMBERS, _MOST_BOXES = 1040, 64, 18, 16, 80, 321
 
-_NAMES = {"gpipe": ("plain", "circular"), "1f1b": ("1F1B", "interleaved 1F1B")}
-
 
 class _Chart(NamedTuple):
     """A column is one pass's part of a tick, in the order in which they run."""
@@ -57,7 +55,8 @@ def described(view: PlanView) -> str:
     rounds = f" in {table.repeats} rounds" * (table.repeats > 1)
     spare = table.rows * table.stages - table.layers
     padded = f" ({spare} of padding in all)" * bool(spare)
-    name = _NAMES[table.schedule][table.repeats > 1]
+    is_interleaved = isinstance(table, Alternating) and table.repeats > 1
+    name = "interleaved " * is_interleaved + table.name.replace("1f1b", "1F1B")
     holds = f"; holds {table.held:g} at a time" * (table.held < table.microbatches)
     return (
         f"{name} schedule over {table.axis}: {table.stages} stages of "

@@ -145,5 +145,5 @@ def test_it_passes_on_two_hosts(tmp_path):
         processes.kill()
     report, _ = json.JSONDecoder().raw_decode(log[log.index('{\n  "version"') :])
     assert report["passed"] and (report["processes"], report["devices"]) == (2, {"cpu": 4})
-    assert [row["status"] for row in report["checks"]] == ["ok"] * 10
+    assert [row["status"] for row in report["checks"]] == ["ok"] * 11
     assert report["checks"][-1]["seconds"].keys() == {"autopar", "jit", "forecast"}

@@ -49,13 +49,16 @@ def adapter(kernel, call, target, scale, _):
     return partial(tokamax.backward if call.gradient else tokamax.forward, scale=scale, **options)
 
 
-if __name__ == "__main__":
+def interpret():
     jax_triton.triton_call = interpreted
     # The interpreter would copy torch's tensors to the host and back.
     interpreter.GridExecutor._init_args_hst = lambda self, *arguments: arguments
     interpreter.GridExecutor._restore_args_dev = lambda *_: None
     tl.constexpr.__rmod__ = lambda self, other: other % self.value  # which only it lacks
 
+
+if __name__ == "__main__":
+    interpret()
     seen = reference.packed_mask(CU_Q, CU_K, TQ, TK, True)
     qkv = operands(24, np.float32)
     check(kernels(False), qkv, "flash_attn_unpadded", (CU_Q, CU_K), seen, True, 2)

@@ -126,6 +126,16 @@ def test_with_fsdp_and_tensor_parallelism():
     checked(gradient_of(), (weights(4), batch()), mesh, FOUR, **options)
 
 
+@pytest.mark.slow
+def test_values_that_are_computed_again_around_the_layers_do_not_hold_them_up():
+    def loss(params, x):
+        scale = jax.checkpoint(lambda w: jnp.sin(w).sum(0))(params["embed"])
+        x = through(lambda x, w: block(x * scale, w), x, params["layers"])
+        return jax.checkpoint(lambda x, w: (jnp.tanh(x @ w) ** 2).mean())(x, params["head"])
+
+    checked(jax.grad(loss), (weights(2), batch()), make_mesh(stage=2), FOUR, memory_limit="min")
+
+
 def contrastive(params, x):
     rows = through(block, x, params["layers"]).mean(1)
     return jax.nn.logsumexp(rows @ rows.T, 1).mean()
@@ -167,7 +177,7 @@ def test_the_planner_takes_it_for_memory_and_the_report_draws_it(tmp_path):
 
     roomy = plan(None)
     tight = plan(None, memory_limit=roomy.peak_bytes // 2)
-    assert [x.summary()["pipeline"]["schedule"] for x in (roomy, tight)] == ["gpipe", "1f1b"]
+    assert [x.summary()["pipeline"]["schedule"] for x in (roomy, tight)] == ["plain", "1f1b"]
     assert tight.step_seconds < 1.05 * roomy.step_seconds
     assert re.search(r"stage 0 +01\.2a3b4c.*\n +stage 1 +\.0a1b2c", tight.explain())
     assert "1F1B schedule" in str(tight.html())

@@ -144,10 +144,9 @@ def test_split_tokens_send_nothing_to_whole_experts():
     assert sent(routed(), (TOKENS, CHOICE, UP, DOWN), (P("d"), P("d"), P(), P()), P("d")) == 0
 
 
-@pytest.mark.parametrize("layer", [routed(), routed(one_hot_sum)], ids=["bincount", "one_hot"])
-def test_split_experts_gather_the_tokens_and_scatter_the_results(layer):
+def test_with_other_sizes_split_experts_gather_the_tokens_and_scatter_the_results():
     least = (2 * TOKENS.nbytes + CHOICE.nbytes) * 7 / 8
-    assert sent(layer, (TOKENS, CHOICE, UP, DOWN), (P("d"),) * 4, P("d")) == least
+    assert sent(routed(one_hot_sum), (TOKENS, CHOICE, UP, DOWN), (P("d"),) * 4, P("d")) == least
 
 
 def test_no_token_is_dropped_when_all_choose_one_device():

@@ -297,7 +297,7 @@ def test_the_reports_name_the_schedule_and_draw_it():
     plan = planned(gradient_of(), (weights(4), batch()), ap.Pipeline("stage", 2, 2))
     words = "circular schedule over stage: 2 stages of 2 layers, 2 micro-batches in 2 rounds"
     assert f"{words}; bubble 20%" in plan.explain()
-    assert re.search(r"stage 0 +0101\. \| \.0101.*\n.*stage 1 +\.0101 \| 0101\.", plan.explain())
+    assert re.search(r"stage 0 +0101\.\.abab.*\n.*stage 1 +\.0101abab\.", plan.explain())
     assert words in plan.html() and len(re.findall(r'<rect class="\w+ward', plan.html())) == 16
     figures = json.loads(json.dumps(plan.summary()))["pipeline"]
     assert (figures["schedule"], figures["bubble"]) == ("circular", pytest.approx(0.2))

@@ -109,7 +109,7 @@ def _small(call: Call) -> Call:
 @cache
 def _failure(kernel: str, call: Call, target: Target, stand_in: bool = True) -> str | None:
     """Why a kernel fails to lower, or to compile if there is a device to compile for."""
-    array = jax.ShapeDtypeStruct
+    array: Any = jax.ShapeDtypeStruct
     q = array((1, call.tq, call.heads, call.dim), call.dtype)
     k = array((1, call.tk, call.kv_heads, call.dim), call.dtype)
     mask = Mask(*(array(x.shape[:2], "int32") for x in (q, q, k, k)))

@@ -29,7 +29,7 @@ from autopar.transforms.experts.exchange import Exchanging
 from autopar.transforms.experts.rewrite import Writer, regrouped
 from autopar.transforms.experts.tracking import Tracker, track_orders
 
-_BYTES_IN_A_STAGE = 6  # for each weight: a copy in bfloat16, and its gradient's sum in float32
+_BYTES_HELD = 6  # for each weight: a copy in bfloat16, and its gradient's sum in float32
 
 
 @dataclass(frozen=True)
@@ -112,21 +112,20 @@ def by_batch_rows(graph: Graph, devices: int, shares: int) -> Transform | None:
     return exchange if is_even and exchange.tracked(graph) else None
 
 
-def within_stages(graph: Graph, axis: str, limit: float) -> list[Transform]:
-    """For a pipeline over an axis: the fewest shares that leave a stage room for its experts, and
-    the next. The shares take the last of the other axes."""
-    sizes = [graph.mesh[other] for other in graph.mesh.axes if other != axis]
+def for_micro_batches(graph: Graph, limit: float, stages: str | None = None) -> list[Transform]:
+    """Micro-batches gather the weights once, and reduce their gradients once. These are the fewest
+    shares that leave room for that, and the next. They take the last axes, but for a pipeline's."""
+    sizes = [graph.mesh[axis] for axis in graph.mesh.axes if axis != stages]
     matrices = sum(
         graph.node_of[op].iterations * op.operands[1].size
         for op in grouped_products(graph)
         if op.origin.is_forward
     )
-    least = (
-        matrices / graph.mesh[axis] * _BYTES_IN_A_STAGE / (thresholds.EXPERTS_SHARE * limit or 1)
-    )
+    held = matrices * _BYTES_HELD * math.prod(sizes) / graph.mesh.devices
     counts = sorted({math.prod(sizes[at:]) for at in range(len(sizes) + 1)})
     possible = [x for n in counts if (x := by_batch_rows(graph, counts[-1], n))]
-    return [x for x in possible if shares_of(x) >= least][:2] or possible[-1:]
+    roomy = [x for x in possible if held <= thresholds.EXPERTS_SHARE * limit * shares_of(x)]
+    return roomy[:2] or possible[-1:]
 
 
 def grouped_products(graph: Graph) -> Iterator[Op]:

@@ -13,7 +13,7 @@ from jax import Array
 
 from autopar.ir.program import Op, Program, Value
 from autopar.spmd.routing import COLLECT, DISPATCH, Rows
-from autopar.transforms.experts.blocks import Blocks, put, take
+from autopar.transforms.experts.blocks import Blocks
 from autopar.transforms.experts.facts import Path
 from autopar.transforms.experts.rewrite import Writer
 from autopar.transforms.experts.tracking import Order, Role, Tag, Tracker
@@ -135,18 +135,3 @@ class Exchanging(Writer):
         """Only a row that has no expert is owned, and in no group."""
         keys, (sizes, *_) = self.facts.of(order.sort.operands[0]), order.sizes
         return not (keys and keys.interval.overall().high < sizes.size)
-
-    def _by_rank(self, op: Op, tag: Tag, blocks: Blocks, operands: list[Value]) -> list[Value]:
-        """Each row is written once, so a scatter is a gather, which needs no atomics."""
-        part = self.facts.part(op)
-        assert isinstance(part, Rows)
-
-        def written(table: Array, ranks: Array, updates: Array) -> Array:
-            ranks = ranks.reshape(blocks.groups, blocks.rows)
-            order = put(jnp.zeros_like(ranks), ranks, blocks.iota(), 1)
-            rows = blocks.joined(take(updates.reshape(blocks.split(table).shape), order, 1))
-            return table + rows if part.how == "add" else rows
-
-        if part.how == "get":
-            return super()._by_rank(op, tag, blocks, operands)
-        return self._call(op, written, *operands)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from autopar.ir.program import Op, Program, Value
-from autopar.ir.scan import pass_in
+from autopar.ir.scan import pass_in, prune
 from autopar.ir.transform import transform
 from autopar.layouts.specs import Pin
 from autopar.passes.cheap_ops import copy_cheap_ops
@@ -37,6 +37,7 @@ def regrouped(writer: Writer) -> Program:
             block.drop_dead_ops()
             tidy(block, Rewriter(graph.mesh, graph.rules))
         block.drop_dead_ops()
+    prune(program)  # such as the sizes of the whole batch's groups
     return program
 
 
@@ -220,6 +221,10 @@ class Writer:
 
         def reach(table: Array, ranks: Array, *updates: Array) -> Array:
             table, at = blocks.split(table), ranks.reshape(*outer, blocks.rows)
+            if updates and not blocks.shares:  # each row is written once, so it can be a gather
+                order = put(jnp.zeros_like(at), at, blocks.iota(), 1)
+                rows = take(updates[0].reshape(table.shape), order, 1)
+                return blocks.joined(table + rows if part.how == "add" else rows)
             if updates:
                 rows = blocks.for_each_share(updates[0].reshape(table.shape[len(blocks.shares) :]))
                 return blocks.joined(put(table, at, rows, len(outer), adds=part.how == "add"))

@@ -189,7 +189,7 @@ def _offload_values(
     time = 0.0
     for value in sorted(values, key=made.__getitem__):
         time = max(time, clock[made[value]]) + pace * value.nbytes
-        after = anchors[min(bisect.bisect_left(anchors, made[value] + 1), len(anchors) - 1)]
+        after = next(iter(anchors[bisect.bisect_right(anchors, made[value]) :] or anchors[-1:]), 0)
         sent[ops[anchor(time, min(max(after, made[value]), turn - 1), turn - 1)]].append(value)
     time = clock[-1]
     for value in sorted(values, key=needed.__getitem__, reverse=True):

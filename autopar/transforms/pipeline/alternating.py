@@ -1,7 +1,7 @@
 """Writes the forward layers, the loss and the backward layers as one run of ticks: 1F1B.
 
 All stages tick together, so the ticks in which none goes backwards yet, and those in which none
-goes forwards any more, are loops of their own. Each permute runs beside the other pass's layers.
+goes forwards any more, are loops of their own. Nothing waits for a permute until the next tick.
 The loss is no stage's own: all of them share it out, as they do the queues of the first stage.
 """
 
@@ -176,10 +176,9 @@ class _Ticks:
         names, state = [scan.op.results[at] for at in (*each.moving, *each.kept)], []
         for at, y in zip(each.moving, names, strict=False):
             x = scan.operands.carries[at]
+            new = cotangents.get(x)  # the last ticks have none, and start nothing
             if x not in self._from_head:
                 new = take_row(out, given[each.consts + at], entering, each.origin)
-            else:
-                new = cotangents.get(x)
             state.append(each.either(out, is_new, new, now[y]) if new else now[y])
         given[: each.consts] = each.consts_of(out, given, position[1])
         state += [now[y] for y in names[len(state) :]]
@@ -274,7 +273,7 @@ class _HeadWriter(PieceWriter):
 
     def __init__(self, ticks: _Ticks, out: Rewriter, number: Value) -> None:
         head = ticks.head
-        super().__init__(head.loop, ticks.table.microbatches, Setting(head.index, out.mesh, ()))
+        super().__init__(head.loop, ticks.table.microbatches, Setting(head.within, out.mesh, ()))
         self.ticks, self.out, self.number = ticks, out, number
 
     def whole(self, value: Value, origin: Origin) -> Value:

@@ -22,7 +22,7 @@ class Head(NamedTuple):
     forward: Scan
     backward: Scan
     loop: Loop  # whose `leaving` are all that is read after the pipeline, the layers' results too
-    index: Index
+    within: Index
 
 
 def find_head(

@@ -12,6 +12,7 @@ from autopar.ir.program import Op, Program, Value
 from autopar.ir.scan import Scan
 from autopar.ir.transform import edit
 from autopar.passes.cheap_ops import tidy
+from autopar.passes.rewriting import rewrite_and_merge
 from autopar.spmd.graph import Graph
 from autopar.spmd.rewriter import Rewriter
 from autopar.transforms.pipeline.alternating import alternate
@@ -32,6 +33,8 @@ def pipelined(graph: Graph, table: PipelineSchedule) -> Program:
     blocks = [block for block in program.blocks() if any(Scan(op) in scans for op in block.ops)]
     for block in blocks:
         hoist_casts(block, scans, out)
+        if isinstance(table, Alternating):
+            _drop_barriers(block, scans, out)
     loops = batch_loops(scans, graph)
     check(table, loops)
     _loosen_pins(program, scans, table.axis)
@@ -80,3 +83,13 @@ def _loosen_pins(program: Program, scans: Sequence[Scan], axis: str) -> None:
             op.result_pin = dataclasses.replace(pin, dims=tuple(dims))
         elif axis not in pin.layout.split_axes:
             op.result_pin = dataclasses.replace(pin, silent_on=axis)
+
+
+def _drop_barriers(block: Program, scans: Sequence[Scan], out: Rewriter) -> None:
+    """Those between the passes, and what is computed again behind them. They would make the
+    backward layers wait for the head's gradient, and 1F1B holds only one micro-batch's loss."""
+    first, *_, last = [at for at, op in enumerate(block.ops) if Scan(op) in scans] * 2
+    barriers = {op for op in block.ops[first:last] if op.name == "optimization_barrier"}
+    if barriers:
+        edit(block, lambda op, operands: operands if op in barriers else None, out)
+        rewrite_and_merge(block, Rewriter(out.mesh, out.rules))

@@ -28,7 +28,12 @@ class PipelineSchedule(NamedTuple):
 
     @property
     def schedule(self) -> str:
+        """As `Pipeline` names it."""
         return "gpipe"
+
+    @property
+    def name(self) -> str:
+        return "circular" if self.repeats > 1 else "plain"
 
     @property
     def group(self) -> int:
@@ -91,6 +96,10 @@ class Alternating(PipelineSchedule):
     @property
     def schedule(self) -> str:
         return "1f1b"
+
+    @property
+    def name(self) -> str:
+        return self.schedule
 
     @property
     def ticks(self) -> int:
