@@ -170,7 +170,7 @@ RULES = {
         None,
         ports=_while_ports,
         local=_while_local,
-        iterations=lambda op: None,
+        iterations=lambda op: getattr(op.params.get("_iterations"), "count", None),
     ),
     "cond": builtin(
         example("(), 8 -> 8", regions=["8 -> 8"] * 2),

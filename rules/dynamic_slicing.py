@@ -138,5 +138,6 @@ RULES = {
             allows=lambda op, d: d not in _cut_dims(op.results[0], op.operands[1].shape)
         ),
         moves_data=True,
+        overwrites=True,
     ),
 }

@@ -261,7 +261,7 @@ RULES = {
         bounds=_gathered_bounds,
         **_near_home(lambda table: True),
     ),
-    "scatter": _scatter_rule(rewrite=static_set, routing=on_rows("set")),
+    "scatter": _scatter_rule(rewrite=static_set, routing=on_rows("set"), overwrites=True),
     "scatter-mul": _scatter_rule(),
     "scatter-add": _scatter_rule(
         _ADDING, static_add, bounds=_counted_bounds, routing=on_rows("add")

@@ -67,6 +67,7 @@ def _collective(
     local: Callable[..., Any] | None = None,
     shapes: str = "8 -> 8",
     kept: Sequence[int] = (),
+    **traits: Any,
 ) -> Rule:
     """The operands at the positions in `kept` are not sent."""
 
@@ -85,7 +86,24 @@ def _collective(
         )
         return [transfer(kind, ("group",), size, group)._replace(axes=axes) for size in sizes]
 
-    return builtin(example(shapes), derive, local=local, exchange=exchange)
+    return builtin(example(shapes), derive, local=local, exchange=exchange, **traits)
+
+
+def _all_reduce(reduce: Callable[..., Array], local: Callable[..., Any] | None = None) -> Rule:
+    """Among its axes, that of a vmap has become the number of a dimension."""
+
+    def derive(op: Op) -> Signature:
+        axes = op.params["axes"]
+        is_mapped = any(isinstance(axis, int) for axis in axes)
+        return whole_signature(op) if is_mapped else elementwise_signature(op)
+
+    def plain(op: Op, rewriter: Rewriter) -> list[Value] | None:
+        axes = op.params["axes"]
+        if not axes or not all(isinstance(axis, int) for axis in axes):
+            return None
+        return rewriter.call(lambda *xs: [reduce(x, axes) for x in xs], op.operands, op.origin)
+
+    return _collective("all-reduce", derive, local, rewrite=plain)
 
 
 # Our shard_map does not track which values vary over an axis, so the ops that do so are plain here.
@@ -107,8 +125,10 @@ RULES = {
     "shard_map_exit": _edge("2 4 -> 8 4", _exit, lambda site: site.placement.operands[0]),
     "pvary": elementwise(local=_identity, formula=FORMULAS["copy"]),
     "axis_index": builtin(example("-> ()"), whole_signature),
-    **dict.fromkeys(("psum", "pmax", "pmin"), _collective("all-reduce", elementwise_signature)),
-    "psum_invariant": _collective("all-reduce", elementwise_signature, _psum),
+    "psum": _all_reduce(lax.reduce_sum),
+    "pmax": _all_reduce(lax.reduce_max),
+    "pmin": _all_reduce(lax.reduce_min),
+    "psum_invariant": _all_reduce(lax.reduce_sum, _psum),
     "ppermute": _collective("collective-permute", elementwise_signature),
     "all_gather": _collective("all-gather", whole_signature),
     "all_gather_invariant": _collective("all-gather", whole_signature, _all_gather),

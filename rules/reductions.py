@@ -19,6 +19,7 @@ from autopar.ops.primitive import widened
 from autopar.ops.softmax import log_softmax_grad_p, log_softmax_jvp_p
 from autopar.rules.intervals import position_along, summed
 from autopar.rules.ordering import derivative_call
+from autopar.rules.rewrites.reshapes import reduce_unflattened
 from autopar.rules.spare import neutral_to
 from autopar.spmd.examples import Example, example
 from autopar.spmd.routing import Sum
@@ -52,7 +53,7 @@ def _extreme(how: Reduction) -> Rule:
         ordered = not jnp.issubdtype(op.operands[0].dtype, jnp.complexfloating)
         return _reduction(op, op.params["axes"], Split(how) if ordered else None)
 
-    return builtin(_OVER_ROWS, derive, padding=Padding())
+    return builtin(_OVER_ROWS, derive, rewrite=reduce_unflattened, padding=Padding())
 
 
 def _gathering(on_bools: Reduction | None = None) -> Rule:
@@ -80,6 +81,7 @@ def _gathering(on_bools: Reduction | None = None) -> Rule:
         ),
         local=local,
         exchange=exchange,
+        rewrite=reduce_unflattened,
         padding=Padding(),
     )
 
@@ -164,6 +166,7 @@ RULES = {
     "reduce_sum": builtin(
         _OVER_ROWS,
         lambda op: _reduction(op, op.params["axes"], SUM),
+        rewrite=reduce_unflattened,
         bounds=summed,
         sums=lambda op: op.params["axes"],
         routing=lambda op: Sum(op.params["axes"]),

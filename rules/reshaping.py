@@ -22,6 +22,7 @@ from autopar.ir.program import Op
 from autopar.layouts.layout import Layout, Shape
 from autopar.layouts.mesh import MeshShape
 from autopar.rules.boxes import all_of, with_entry
+from autopar.rules.rewrites.reshapes import skip_blocks
 from autopar.spmd.examples import example
 from autopar.spmd.rule import Padding, builtin
 from autopar.spmd.signature import EXCHANGE, Signature, can_be_summed, signature, whole_signature
@@ -148,6 +149,7 @@ RULES = {
         local=_local,
         exchange=_exchange,
         allows=_allows,
+        rewrite=skip_blocks,
         evaluate=_constant,
         repeats=lambda op: () if op.params["dimensions"] is None else None,
         padding=Padding(lambda op: {"new_sizes": op.results[0].shape}),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MAP = (ROOT / "docs/concepts.md").read_text(encoding="utf-8").partition("## The source")[2]
+MAP = (ROOT / "docs/design.md").read_text(encoding="utf-8").partition("## The source")[2]
 ROWS = dict(re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", MAP, re.MULTILINE))
 
 

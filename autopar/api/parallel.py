@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from autopar.api.arguments import Parameters
 from autopar.api.function import Parallelized
+from autopar.api.loops import Counts, check_counts
 from autopar.api.request import Request
 from autopar.cost.hardware import Hardware, resolve_hardware
 from autopar.errors import AutoparError
@@ -46,6 +47,7 @@ def parallelize(
     pipeline: Pipeline | Literal[False] | None = None,
     flash: bool = True,
     offload: bool = True,
+    while_iterations: Counts = None,
 ) -> Any:
     """Runs a function written for one device on a mesh. Also a decorator, given `mesh=`.
 
@@ -73,6 +75,8 @@ def parallelize(
             kernel, where that is quicker or is needed to fit.
         offload: whether residuals, and donated state, may be kept in the host's memory. What your
             own code puts there stays there either way.
+        while_iterations: how often a while_loop typically runs, for the forecasts and the choice of
+            layouts: one count, or a dict by "file.py:line" or name scope.
     """
     options = {name: value for name, value in locals().items() if name != "fn"}
     if fn is None:
@@ -93,6 +97,7 @@ def parallelize(
         if not isinstance(options[name], bool):
             raise AutoparError(f"{name} must be True or False, not {options[name]!r}.")
     _check_pipeline(pipeline, mesh)
+    check_counts(while_iterations)
     for name in ("kwarg_specs", "op_specs"):
         named = {} if options[name] is None else options[name]
         if not isinstance(named, Mapping) or not all(isinstance(key, str) for key in named):
@@ -108,8 +113,9 @@ def parallelize(
         hardware = hardware or saving.saved_hardware(saved)
     machine = resolve_hardware(hardware, mesh)
     limit, for_xla = _read_limit(memory_limit, machine), _read_compiler_options(compiler_options)
+    allowed = recompute, pipeline, flash, offload
     settings = Settings(
-        strategy, limit, machine, op_specs or {}, for_xla, recompute, pipeline, flash, offload
+        strategy, limit, machine, op_specs or {}, for_xla, *allowed, while_iterations
     )
     parameters = Parameters(fn)
     static = parameters.select("static", static_argnums, static_argnames)

@@ -20,6 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopar.api.arguments import Call, Parameters, Selection, match_donated
 from autopar.api.contexts import is_staging
 from autopar.api.dumps import print_after, print_passes_of
+from autopar.api.loops import count_loops
 from autopar.api.pins import (
     argument_specs,
     pin_ops,
@@ -142,6 +143,7 @@ class Request:
         if self.saved:
             check_same_call(self.saved, program, shape, as_traced)
         pin_ops(program, settings.op_specs, shape)
+        count_loops(program, settings.while_iterations)
         closed_over = zip(program.inputs[len(call.types) :], traced.captured, strict=True)
         on_host = {v: np.asarray(x) for v, x in closed_over if _is_host_index(x)}
         print_after("trace", program)

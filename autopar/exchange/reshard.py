@@ -17,10 +17,14 @@ MAX_PERMUTES = 8  # beyond this many in a row, latency and program size outweigh
 _PER_COLLECTIVE = 1e-9  # of the value's size: among equally cheap sequences, the shortest wins
 
 
-class Step(NamedTuple):
-    """`slice` keeps a device's own part; `mask` makes a whole value a sum by zeroing replicas."""
+LOCAL = ("slice", "mask", "own")  # the steps that send nothing
 
-    kind: Kind | Literal["slice", "mask"]
+
+class Step(NamedTuple):
+    """`slice` keeps a device's own part; `mask` makes a whole value a sum by zeroing replicas;
+    `own` lets a device's partial result stand for the whole."""
+
+    kind: Kind | Literal["slice", "mask", "own"]
     axes: Axes
     before: Layout
     after: Layout
@@ -59,7 +63,7 @@ def _cheapest(
 
 def estimate(step: Step, mesh: MeshShape) -> list[Transfer]:
     """What a step sends, as shares of the value's size. For permutes, an upper bound."""
-    if step.kind == "slice" or step.kind == "mask":
+    if step.kind == "slice" or step.kind == "mask" or step.kind == "own":
         return []
     if step.kind != "collective-permute":
         return [transfer(step.kind, step.axes, 1 / mesh.ways(step.before.split_axes), mesh)]

@@ -23,6 +23,8 @@ def run_step(step: Step, x: Array, shape: Shape, mesh: MeshShape, bitwise: bool 
     match step.kind:
         case "slice":
             return device.own_part(x, step.axes, changed[0])
+        case "own":
+            return x
         case "mask":
             return device.keep_where(device.is_first(step.axes), x)
         case "all-reduce" | "reduce-scatter" if bitwise:

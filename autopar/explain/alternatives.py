@@ -16,8 +16,8 @@ from autopar.explain import timing
 from autopar.explain.findings import Collective
 from autopar.explain.strategy import Strategy
 from autopar.explain.timing import Timing
-from autopar.explain.waste import Finding
-from autopar.layouts.mesh import MeshShape
+from autopar.explain.waste import LEAST_STEP, Finding
+from autopar.layouts.mesh import Axes, MeshShape
 from autopar.layouts.specs import Pin
 from autopar.planner.evaluation import Solution
 from autopar.planner.plan import Goal, find_plan
@@ -26,7 +26,7 @@ from autopar.sizes import format_seconds
 from autopar.spmd.graph import Graph, pin_of
 
 _CLEAR_GAIN = 0.25  # of the step: well beyond the forecast's error
-_LEAST_STEP = 1e-3  # seconds, below which latencies decide and nobody minds
+_LONG_WAIT = 0.3  # of the step
 _MESHES = 2
 
 
@@ -49,16 +49,33 @@ def alternatives(
     step = sum(parts.values())
     wasted = sum(parts.get(kind, 0.0) for kind in (timing.WAITING, timing.REPEATED, timing.PADDING))
     blamed = sum(each.seconds for each in known if each.kind in ("fallback", "pin"))
-    is_real = problem.hardware.platform != "cpu" and step >= _LEAST_STEP
+    is_real = problem.hardware.platform != "cpu" and step >= LEAST_STEP
     if not is_real or wasted - blamed < _CLEAR_GAIN * step:
         return []
     tried = [*_unpinned(problem, step), *_remeshed(problem, _costliest(times, collectives), step)]
     found = [each for each in tried if each.seconds >= _CLEAR_GAIN * step]
-    if not found and (waiting := parts.get(timing.WAITING, 0.0)) > step / 2:
-        text = "each device has too little work to hide what it sends"
-        fix = "Use a larger batch, fewer devices or quicker links."
-        found.append(Finding("communication", text, fix, waiting))
+    if not found and (waiting := parts.get(timing.WAITING, 0.0)) >= _LONG_WAIT * step:
+        found.append(_waiting(waiting, step, collectives))
     return found
+
+
+def _waiting(waiting: float, step: float, collectives: Sequence[Collective]) -> Finding:
+    """The collectives that keep the links the busiest are to blame."""
+    groups = defaultdict[tuple[str, str, Axes], list[Collective]](list)
+    for each in collectives:
+        groups[each.purpose, each.kind, each.axes].append(each)
+    text = f"the step waits for {waiting / step:.0%} of its time"
+    if not groups:
+        fix = "Give it more devices, so that less is offloaded."
+        return Finding("communication", f"{text}, for copies to and from the host", fix, waiting)
+    group = max(groups.values(), key=lambda group: sum(each.seconds for each in group))
+    worst, seconds = max(group, key=lambda each: each.seconds), sum(each.seconds for each in group)
+    text += (
+        f", above all for {format_seconds(seconds)} of {worst.kind} over {'+'.join(worst.axes)} "
+        f"({worst.purpose}), which a device has too little work to hide"
+    )
+    fix = "Use a larger batch, fewer devices or quicker links."
+    return Finding("communication", text, fix, waiting, worst.source)
 
 
 def _unpinned(problem: Problem, step: float) -> Iterator[Finding]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from autopar.analysis.dimensions import Dim, factors_at, flood, places_of
+from autopar.analysis.dimensions import Dim, ends_of, factors_at, flood, places_of
 from autopar.cost.memory import Held, Usage
 from autopar.explain.pieces import micro_batch_loops
 from autopar.ir.program import Value
@@ -15,8 +15,9 @@ from autopar.spmd.graph import End, Graph
 from autopar.spmd.routing import COLLECT, DISPATCH
 from autopar.traversal import reachable
 
-Role = Literal["weights", "optimizer state", "batch"]
+Role = Literal["weights", "optimizer state", "batch", "K/V cache", "inputs"]
 
+_MORE_WORK = 1.5  # for a dimension that no argument has to be the batch
 _ALWAYS_LISTED = ("weights", "optimizer state", "gradients", "activations")
 
 
@@ -47,7 +48,8 @@ class Anatomy:
 
     @functools.cached_property
     def batch(self) -> Dim | None:
-        """The arguments' dimension that most of the work carries through to its results."""
+        """The dimension that most of the work carries through to its results. It is one of the
+        arguments', unless the function makes its own batch, as a sampler does."""
         work: Counter[Dim] = Counter()
         # A table of rotary angles is no work on the arguments, and would tip a tie to the sequence.
         of_arguments = set(reachable(self.graph.program.inputs, self._sequels))
@@ -61,27 +63,34 @@ class Anatomy:
                 if factors_at(end, dim)[0] == at
             }
             work.update(dict.fromkeys(set(self.extents(node.op.results[0])) - summed, flops))
+        made = next(iter(work.most_common(1)), None)
         # In micro-batches of one row, no matmul has the batch: the loop runs through it.
         loops = micro_batch_loops(self.graph.program)
         stacks = (x for loop in loops for x in loop.operands.xs)
         work.update({self.extent(x, 0): work.total() for x in stacks})
         dims = [(x, dim) for x in self.graph.program.inputs for dim in range(x.ndim)]
         best = max(dims, key=lambda at: (work[self.extent(*at)], -at[1]), default=None)
-        return best if best and work[self.extent(*best)] else None
+        carried = work[self.extent(*best)] if best else 0
+        if made and made[1] > _MORE_WORK * carried:
+            return made[0]
+        return best if carried else None
 
     @functools.cached_property
     def roles(self) -> dict[Value, Role]:
-        """Of the arguments. Whatever the gradients do not need belongs to the optimizer."""
+        """Of the arguments."""
+        inputs = self.graph.program.inputs
+        return {x: "K/V cache" if x in self._cache else self._role(x) for x in inputs}
 
-        def role(x: Value) -> Role:
-            if self.has_batch(x) or not self.matmuls:
-                return "batch"
-            if self.trains and x not in self._used:
-                return "optimizer state"
-            is_number = getattr(x.dtype, "kind", "u") in "fVc" or x.itemsize == 1
-            return "weights" if is_number else "batch"
-
-        return {x: role(x) for x in self.graph.program.inputs}
+    def _role(self, x: Value) -> Role:
+        """Whatever the gradients do not need belongs to the optimizer."""
+        if not self.matmuls:
+            return "inputs"
+        if self.has_batch(x):
+            return "batch"
+        if self.trains and x not in self._used:
+            return "optimizer state"
+        is_number = getattr(x.dtype, "kind", "u") in "fVc" or x.itemsize == 1
+        return "weights" if is_number else "batch"
 
     @property
     def has_one_row(self) -> bool:
@@ -121,6 +130,8 @@ class Anatomy:
         value = held.buffer.value
         if held.kind == "arguments":
             return self.roles[value]
+        if value in self._cache:
+            return "K/V cache"
         if held.kind in ("results", "compiler's copies"):
             return "gradients" if self.is_gradient(value) and held.kind == "results" else held.kind
         if self.is_weight(value):
@@ -128,12 +139,44 @@ class Anatomy:
         return "gradients" if self.is_gradient(value) else "activations"
 
     @functools.cached_property
+    def _cache(self) -> set[Value]:
+        """Arrays that get a few rows written into them, and that attention then reads."""
+        graph = self.graph
+
+        def alike(x: Value) -> Iterator[Value]:
+            """Across the edges of loops, and as it is sliced, turned or written into."""
+            for node, _ in ends_of(graph, x):
+                moves = node.traits.moves_data or node.role == "port" or node.traits.overwrites
+                ends = (*node.op.operands[: None if node.role == "port" else 1], *node.op.results)
+                if moves and x in ends and not node.traits.pointwise:
+                    yield from (y for y in ends if y.ndim >= 3)
+
+        def is_attended(x: Value) -> bool:
+            readers = (node for y in reachable([x], self._copies) for node, _ in graph.used_by[y])
+            heavy = [node for node in readers if node.signature.flops]
+            return bool(heavy) and not any(self.is_weight(y) for n in heavy for y in n.op.operands)
+
+        writes = (n.op for n in graph.nodes if n.traits.overwrites and n.op.origin.is_forward)
+        written = (op.results[0] for op in writes if op.results[0].ndim >= 3)
+        return set(reachable(filter(is_attended, written), alike))
+
+    def _copies(self, value: Value) -> Iterator[Value]:
+        users = (node for node, _ in self.graph.used_by[value] if node.role != "argument")
+        return (y for n in users if n.traits.moves_data or n.traits.aliases for y in n.op.results)
+
+    @functools.cached_property
     def _of_data(self) -> set[Value]:
-        return set(reachable(filter(self.has_batch, self.graph.program.inputs), self._sequels))
+        return set(reachable(self._data, self._sequels))
+
+    @functools.cached_property
+    def _data(self) -> list[Value]:
+        given = list(filter(self.has_batch, self.graph.program.inputs))
+        return given or ([self.batch[0]] if self.batch else [])
 
     @functools.cached_property
     def _of_weights(self) -> set[Value]:
-        found = set(reachable(self.arguments("weights"), self._sequels)) - self._of_data
+        weights = (x for x in self.graph.program.inputs if self._role(x) == "weights")
+        found = set(reachable(weights, self._sequels)) - self._of_data
         return {x for x in found if not self.has_batch(x)}
 
     @functools.cached_property
@@ -141,8 +184,7 @@ class Anatomy:
         """The batch and the sequence: those of the data that no matmul's weight has."""
         weights = (x for node in self.matmuls for x in node.op.operands if self.is_weight(x))
         own = {extent for x in weights for extent in self.extents(x)}
-        data = filter(self.has_batch, self.graph.program.inputs)
-        return {extent for x in data for extent in self.extents(x)} - own
+        return {extent for x in self._data for extent in self.extents(x)} - own
 
     def _sources(self, value: Value) -> Iterable[Value]:
         maker = self.graph.made_by[value].node

@@ -13,6 +13,7 @@ from autopar.explain import diagnosis
 from autopar.explain.diagnosis import CauseKind, Positions
 from autopar.explain.paths import AxisTrace
 from autopar.explain.strategy import Strategy
+from autopar.ir import loops
 from autopar.ir.program import Op
 from autopar.ir.source import short
 from autopar.layouts.mesh import Axes
@@ -87,6 +88,21 @@ class Fallback:
 
     def __str__(self) -> str:
         return f"{self.op} at {short(self.source)}" if self.source else self.op
+
+
+class WhileLoop(NamedTuple):
+    source: str
+    iterations: int
+    basis: str  # "bound", "given" or "assumed"
+
+
+def while_loops(schedule: Schedule) -> list[WhileLoop]:
+    """As the forecasts count them, the outermost first."""
+    found, assumed = [], loops.Iterations(loops.ASSUMED, "assumed")
+    for op in (op for op in schedule.graph.program.walk() if op.name == "while"):
+        own = op.params.get("_iterations", assumed)
+        found.append(WhileLoop(op.origin.source, own.count, own.source))
+    return list(dict.fromkeys(found))
 
 
 def collectives(strategy: Strategy, machine: Machine) -> list[Collective]:

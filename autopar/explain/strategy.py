@@ -14,7 +14,9 @@ from autopar.spmd.routing import COLLECT, DISPATCH
 from autopar.transforms.pipeline.schedule import pipeline_of
 
 DATA, ZERO, FSDP = "data-parallel", "ZeRO-1 data-parallel", "FSDP"
-TENSOR, SEQUENCE, EXPERT = "tensor-parallel", "sequence-parallel", "expert-parallel"
+TENSOR, EXPERT = "tensor-parallel", "expert-parallel"
+# The sequence is split through the layers, or as in Megatron only between them.
+CONTEXT, SEQUENCE = "context-parallel", "sequence-parallel"
 PIPELINE, MANUAL, SPLIT, REPLICATED = "pipeline", "a shard_map", "split", "replicated"
 RESHARD = "a change of layout"
 
@@ -73,8 +75,8 @@ class Strategy:
         if TENSOR in uses:
             does = "sums partial products" if is_sum else "exchanges activations"
             return f"tensor parallelism: {does}"
-        if SEQUENCE in uses:
-            return "sequence parallelism: exchanges activations"
+        if CONTEXT in uses:
+            return "context parallelism: exchanges activations"
         if isinstance(sender, Run):
             return f"{sender.op.name} works across devices"
         return "sums partial results" if is_sum else RESHARD
@@ -83,12 +85,12 @@ class Strategy:
         if self.table and axis == self.table.axis:
             return [PIPELINE]
         work: dict[str, float] = defaultdict(float)
-        with_weights = set()
+        with_weights: dict[str, float] = defaultdict(float)
         for node in self.anatomy.matmuls:
-            work[use := self._use_at(node, axis)] += node.signature.flops * node.iterations
-            if any(map(self.anatomy.is_weight, node.op.operands)):
-                with_weights.add(use)
-        if with_weights and TENSOR not in with_weights:
+            flops = node.signature.flops * node.iterations
+            work[use := self._use_at(node, axis)] += flops
+            with_weights[use] += flops * any(map(self.anatomy.is_weight, node.op.operands))
+        if with_weights[TENSOR] < _WORTH_NAMING * sum(with_weights.values()):
             work.pop(TENSOR, None)  # attention may be split by heads under any strategy
         if not work:
             placed = (x for p in self.schedule.placements for x in p.results)
@@ -97,7 +99,10 @@ class Strategy:
         uses = [first, *(use for use in others if work[use] >= _WORTH_NAMING * sum(work.values()))]
         if uses == [TENSOR] and self._scatters_the_sequence(axis):
             uses.append(SEQUENCE)
-        return [self._kind_of_data_parallel(axis) if use == DATA else use for use in uses[:2]]
+        kind = self._kind_of_data_parallel(axis)
+        if uses == [CONTEXT] and kind == FSDP:
+            uses.append(DATA)
+        return [kind if use == DATA else use for use in uses[:2]]
 
     def _use_at(self, node: Node, axis: str) -> str:
         anatomy, placement = self.anatomy, self.schedule.placements[node.index]
@@ -112,10 +117,14 @@ class Strategy:
             return EXPERT if len(dims) > 1 and in_result else TENSOR
         extents = {anatomy.extent(*dim) for dim in dims}
         if anatomy.batch and anatomy.extent(*anatomy.batch) in extents:
-            return SEQUENCE if anatomy.has_one_row else DATA
+            # A pipeline's micro-batch of one row has no other dimension than its sequence.
+            is_sequence = anatomy.has_one_row or (
+                self.table and anatomy.tokens and anatomy.batch[1]
+            )
+            return CONTEXT if is_sequence else DATA
         has_weight = any(map(anatomy.is_weight, node.op.operands))
         if extents & anatomy.data_extents:
-            return SEQUENCE
+            return CONTEXT
         return DATA if has_weight else TENSOR  # tokens that were sorted, or attention's heads
 
     def _kind_of_data_parallel(self, axis: str) -> str:

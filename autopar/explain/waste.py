@@ -26,6 +26,8 @@ from autopar.spmd.graph import Node
 from autopar.traversal import reachable
 
 LEAST_SHARE = 0.03  # of the step, for a cost to be worth a reader's time
+LEAST_STEP = 1e-4  # seconds, below which latencies decide and nobody minds
+_LIGHT_SHARE = 0.25  # for repeated ops that are no matmuls, which are often cheaper than to send
 _LEAST_BUBBLE = 0.2
 _WORTH_A_MESH = 0.2  # of the peak
 _FOR_A_GROUPED_KERNEL = (
@@ -141,20 +143,39 @@ class Waste:
     def _repeated(self, blamed: set[tuple[Node, str]]) -> Iterator[Finding]:
         mesh = self.schedule.mesh
         groups: dict[tuple[tuple[str, ...], bool], dict[Node, float]] = defaultdict(dict)
-        for node, seconds in self.times.seconds.items():
-            idle = tuple(a for a in self.times.idle_axes(node) if (node, a) not in blamed)
-            if node.signature.flops and idle:
-                wasted = seconds * (1 - 1 / mesh.ways(idle))
-                groups[idle, self._undivided(node, idle) is not None][node] = wasted
+        repeats = {
+            node: (idle, seconds * (1 - 1 / mesh.ways(idle)))
+            for node, seconds in self.times.seconds.items()
+            if (idle := tuple(a for a in self.times.idle_axes(node) if (node, a) not in blamed))
+        }
+        light = sum(wasted for node, (_, wasted) in repeats.items() if not node.signature.flops)
+        counts_light = self.step >= LEAST_STEP and light >= _LIGHT_SHARE * self.step
+        for node, (idle, wasted) in repeats.items():
+            if node.signature.flops or (counts_light and node.op.results):
+                is_size = node.signature.factors and self._undivided(node, idle) is not None
+                groups[idle, bool(is_size)][node] = wasted
         for (idle, is_size), nodes in groups.items():
             worst, axes = max(nodes, key=nodes.__getitem__), " and ".join(map(repr, idle))
             text = f"all {mesh.ways(idle)} devices along {axes} repeat {describe(worst)}"
             text += " and others" * (len({node.op.origin.source for node in nodes}) > 1)
             fix = f"Pin the batch or the weights on {axes}, or leave them to strategy='auto'."
-            if is_size:
+            if cause := self._why_repeated(worst, idle[0]):
+                text, fix = f"{text}: {cause.text}", ADVICE[cause.kind]
+            elif is_size:
                 text += f", as {mesh.ways(idle)} does not divide {self._undivided(worst, idle)}"
+            is_size = is_size and not cause
             kind, fix = ("size", ADVICE["size"]) if is_size else ("repeated work", fix)
             yield Finding(kind, text, fix, sum(nodes.values()), worst.op.origin.source)
+
+    def _why_repeated(self, node: Node, axis: str) -> Cause | None:
+        """What keeps the axis off an op that is no matmul, if anything does."""
+        if node.signature.flops:
+            return None
+        if cause := diagnosis.blocker(node, axis):
+            return cause
+        if not node.signature.factors:
+            return Cause("whole dimension", node, "it has no dimension that can be split")
+        return None
 
     def _undivided(self, node: Node, idle: tuple[str, ...]) -> int | None:
         """The op's largest size, if the idle axes divide none of its result's."""

@@ -19,6 +19,7 @@ from autopar.errors import AutoparError
 from autopar.ir import divergence, memory
 from autopar.ir.calls import whole_call_p
 from autopar.ir.context import origin_of
+from autopar.ir.loops import Batched
 from autopar.ir.names import ForeignName, name_of
 from autopar.ir.program import Op, Origin, Program, Value
 from autopar.ir.source import short
@@ -159,7 +160,9 @@ class Builder:
         # Both regions take all operands.
         test.inputs[test_consts:test_consts] = [v.like() for v in body.inputs[:body_consts]]
         body.inputs[:0] = [value.like() for value in test.inputs[:test_consts]]
+        params: dict[str, Any] = {"consts": consts}
         if test.outputs[0].shape:  # under vmap: run while any example does, and freeze the rest
+            params["_batched"] = Batched(test.outputs[0].ndim)
             inner = Builder(self.mesh)
             carry = body.inputs[consts:]
             running = inner.inline(
@@ -173,7 +176,7 @@ class Builder:
             inner = Builder(self.mesh)
             test.outputs = inner.call(jnp.any, test.outputs, origin)
             test.ops += inner.ops
-        results = self._op(eqn, operands, origin, {"consts": consts}, (test, body))
+        results = self._op(eqn, operands, origin, params, (test, body))
         self._check_divergence(eqn.params["cond_jaxpr"].out_avals[0], origin)
         return results
 

@@ -12,9 +12,12 @@ from autopar.layouts.mesh import MeshShape
 from autopar.passes.cheap_ops import copy_cheap_ops
 from autopar.passes.index_bounds import localize_indexing
 from autopar.passes.inlining import inline_definitions
+from autopar.passes.loop_bounds import bound_loops
 from autopar.passes.rewriting import rewrite_and_merge
 from autopar.passes.siblings import merge_siblings
+from autopar.passes.sort_heads import sort_in_blocks
 from autopar.passes.spatial.halo_padding import fuse_pads_into_halos
+from autopar.passes.spatial.interleaving import shift_halves
 from autopar.passes.spatial.offset_padding import pad_uneven_slices
 from autopar.passes.spatial.window_padding import fold_into_padding
 from autopar.spmd.rewriter import Rewriter
@@ -35,13 +38,16 @@ def _on_each_block(run: Pass) -> Pass:
 # Each changes the program in place, as far as its ops' rules allow.
 PASSES: dict[str, Pass] = {
     "inlining": _on_each_block(inline_definitions),
+    "sort_heads": _on_each_block(sort_in_blocks),
     "rewrites": _on_each_block(rewrite_and_merge),
     "cheap_ops": _on_each_block(copy_cheap_ops),
     "window_padding": _on_each_block(fold_into_padding),
     "halo_padding": _on_each_block(fuse_pads_into_halos),
     "offset_padding": pad_uneven_slices,
+    "interleaving": _on_each_block(shift_halves),
     "siblings": _on_each_block(merge_siblings),
     "index_bounds": _on_each_block(localize_indexing),
+    "loop_bounds": bound_loops,
 }
 
 

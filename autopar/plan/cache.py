@@ -81,7 +81,7 @@ def _key(graph: Graph, machine: Machine, goal: Goal) -> str:
             [(repr(node.signature), node.is_fallback) for node in kinds],
             [(node.index, repr(pin[0].dims)) for node in graph.nodes if (pin := pin_of(node))],
             [sorted(graph.boundary.donated.items()), sorted(graph.boundary.updated.items())],
-            sorted(graph.boundary.movable),
+            [sorted(graph.boundary.movable), [node.iterations for node in graph.nodes]],
             [machine.hardware.to_json(), repr(machine.compiler), machine.islands.tolist()],
             [str(graph.mesh), repr(goal), _software()],
         ]

@@ -33,7 +33,7 @@ from autopar.planner.memory import Budget
 from autopar.planner.plan import Goal
 from autopar.report import detail, outline, page, screen
 from autopar.report.digest import PlanView
-from autopar.report.verdict import left_out
+from autopar.report.verdict import provisos
 from autopar.schedule.ir import Run, Schedule
 from autopar.sizes import format_bytes, format_seconds
 from autopar.spmd.graph import Graph
@@ -51,6 +51,7 @@ class Settings(NamedTuple):
     pipeline: Pipeline | Literal[False] | None
     flash: bool
     offload: bool
+    while_iterations: int | Mapping[str, int] | None
 
     def goal(self, limit: float) -> Goal:
         budget = Budget(limit, self.recompute, self.offload)
@@ -239,6 +240,7 @@ class Plan:
             "wire_bytes": self.wire_bytes,
             "bytes_by_axis": self.bytes_by_axis,
             "kernels": self.kernels,
+            "while_loops": [row._asdict() for row in findings.while_loops(self._schedule)],
             "compiler_options": dict(self.compiler_options),
             "losses": len(self.losses),
             "fallbacks": len(self.fallbacks),
@@ -290,7 +292,7 @@ class Plan:
         return page.fragment(self._view)
 
     def __repr__(self) -> str:
-        time = f"{format_seconds(self.step_seconds)} {left_out(self.fallbacks)}".rstrip()
+        time = f"{format_seconds(self.step_seconds)} {provisos(self._schedule)}".rstrip()
         return (
             f"<Plan on {self._schedule.mesh.whole}, forecast: {time}, "
             f"{format_bytes(self.peak_bytes)} held, {format_bytes(self.wire_bytes)} sent>"

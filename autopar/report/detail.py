@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from autopar.errors import AutoparError
 from autopar.explain.diagnosis import ADVICE, describe, describe_pin, path_of, scope_of
 from autopar.explain.paths import AxisPath, AxisTrace, format_path
+from autopar.explain.runner_up import RunnersUp
 from autopar.ir.program import Value
 from autopar.ir.source import short
 from autopar.layouts.mesh import MeshShape
@@ -19,10 +21,11 @@ from autopar.report.names import count_of, grouped, merged, printable, skeleton
 from autopar.report.screen import loss_lines
 from autopar.report.text import columns
 from autopar.schedule.ir import Schedule
+from autopar.sizes import format_bytes, format_seconds
 from autopar.spmd.graph import Node, pin_of
 
 _MOST = 8  # answers to one question; a narrower pattern shows the others
-# A question may event `state/0/mu/w` as Python does, `state[0].mu['w']`.
+# A question may name `state/0/mu/w` as Python does, `state[0].mu['w']`.
 _SUBSCRIPT = re.compile(r"""\['((?:[^'\\]|\\.)*)'\]|\["((?:[^"\\]|\\.)*)"\]|\[(\d+)\]|\.(\w+)""")
 
 
@@ -70,11 +73,31 @@ def why(view: PlanView, pattern: str) -> str:
         known = [*(value.path for value in inputs), *(path_of(node.op) for node in _ops(schedule))]
         raise _no_match("why", pattern, known)
     groups = grouped(found, lambda row: (_likeness(row[0]), repr(row[2]), schedule.made(row[2])))
-    answers = (
-        "\n".join(map(printable, _reasons(schedule, merged(row[1] for row in group), group[0][2])))
-        for group in groups[:_MOST]
-    )
+    limit, seconds = view.figures["memory_limit"] or math.inf, view.figures["step_seconds"]
+    others = RunnersUp(schedule, view.machine, limit, seconds)
+
+    def answer(name: str, value: Value) -> str:
+        first, *lines = _reasons(schedule, name, value)
+        axes, other = len(schedule.mesh.axes), _next_best(view, others, value)
+        return "\n".join(map(printable, [first, *lines[:axes], *other, *lines[axes:]]))
+
+    answers = (answer(merged(row[1] for row in group), group[0][2]) for group in groups[:_MOST])
     return "\n\n".join([*answers, *_left_out(groups)])
+
+
+def _next_best(view: PlanView, others: RunnersUp, value: Value) -> list[str]:
+    """Nothing for a value that a pin or its rule leaves no choice."""
+    pinned = pin_of(view.schedule.graph.made_by[value].node)
+    if (pinned and None not in pinned[0].dims) or not value.ndim or not (other := others.of(value)):
+        return []
+    figures = view.figures
+    longer = other.seconds - figures["step_seconds"]
+    change = f"{format_seconds(abs(longer))} {'longer' if longer >= 0 else 'shorter'}"
+    change = change if abs(longer) > 1e-6 * other.seconds else "the same"
+    held = f"{format_bytes(other.peak_bytes)} in place of {format_bytes(figures['peak_bytes'])}"
+    over = ", which is over the limit" * (other.peak_bytes > (figures["memory_limit"] or math.inf))
+    step = f"a step of {format_seconds(other.seconds)} ({change})"
+    return [f"  the next best is {other.layout}: {step} that holds {held}{over}"]
 
 
 def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
@@ -90,7 +113,7 @@ def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
             how = "is pinned" if value in node.op.results else "follows from a pin"
             yield f"  {axis!r} on dimension {dim} {how}: {describe_pin(pinned[0])}"
         else:
-            yield f"  {axis!r} on dimension {dim} is autopar's choice, as the cheapest it found"
+            yield f"  {axis!r} on dimension {dim} is autopar's choice"
     readers = grouped(uses, lambda use: (_likeness(use.node), schedule.needed(use)))
     for group in readers[:_MOST]:
         yield f"  read as {schedule.needed(group[0])} by {merged(describe(u.node) for u in group)}"

@@ -133,7 +133,8 @@ def _flags(view: PlanView) -> str:
 
 
 def memory(view: PlanView) -> str:
-    return _breakdown(f"Memory   {verdict.peak(view)} on each device", verdict.memory(view))
+    held = _breakdown(f"Memory   {verdict.peak(view)} on each device", verdict.memory(view))
+    return "; ".join(filter(None, (held, verdict.after_the_peak(view))))
 
 
 def _findings(view: PlanView) -> list[str]:

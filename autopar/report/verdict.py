@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from autopar.cost.attained import COMPARED, MEDIAN_ERROR, RATIOS
 from autopar.explain import timing
-from autopar.explain.findings import Fallback
+from autopar.explain.findings import fallbacks, while_loops
 from autopar.explain.waste import Finding
 from autopar.ir.source import short
 from autopar.report.digest import PlanView
 from autopar.report.names import count_of
+from autopar.schedule.ir import Schedule
 from autopar.sizes import format_bytes, format_seconds
 
 _BOUNDS = {
@@ -20,7 +21,12 @@ _BOUNDS = {
     timing.OTHER_OPS: "memory bandwidth",
     timing.WAITING: "communication",
 }
-_ALWAYS = ("weights", "optimizer state", "gradients", "activations")
+_LOOPS = 2  # that are named
+_BASES = {
+    "bound": "which is its bound",
+    "given": "as given",
+    "assumed": "which is assumed: set while_iterations",
+}
 
 
 def title(view: PlanView) -> str:
@@ -50,12 +56,18 @@ def rate(view: PlanView) -> str:
 
 def error(view: PlanView) -> str:
     """How far to trust the forecast of time."""
-    return "; ".join(filter(None, (left_out(view.fallbacks), _known_error(view))))
+    return "; ".join(filter(None, (provisos(view.schedule), _known_error(view))))
 
 
-def left_out(fallbacks: Iterable[Fallback]) -> str:
-    names = ", ".join(sorted({each.op for each in fallbacks}))
-    return names and f"without the arithmetic of {names}, for want of a rule"
+def provisos(schedule: Schedule) -> str:
+    """What the forecast of time leaves out or assumes."""
+    names = ", ".join(sorted({each.op for each in fallbacks(schedule)}))
+    parts = [f"without the arithmetic of {names}, for want of a rule"] * bool(names)
+    loops = sorted(while_loops(schedule), key=lambda loop: loop.basis != "assumed")
+    for source, count, basis in loops[:_LOOPS]:
+        parts.append(f"if the while_loop at {short(source)} runs {count:,} times, {_BASES[basis]}")
+    parts += [f"{count_of(len(loops) - _LOOPS, 'more loop')} in summary()"] * (len(loops) > _LOOPS)
+    return "; ".join(parts)
 
 
 def _known_error(view: PlanView) -> str:
@@ -100,10 +112,15 @@ def peak(view: PlanView) -> str:
 
 
 def memory(view: PlanView) -> dict[str, int]:
-    """Less what is negligible. A train step lists the usual four even so."""
+    """Less what is negligible."""
     sizes: Mapping[str, int] = view.figures["memory_by_role"]
-    least, listed = view.figures["peak_bytes"] / 200, _ALWAYS * view.strategy.anatomy.trains
-    return {role: size for role, size in sizes.items() if role in listed or size > least}
+    return {role: size for role, size in sizes.items() if size > view.figures["peak_bytes"] / 200}
+
+
+def after_the_peak(view: PlanView) -> str:
+    """Why a train step lists no gradients."""
+    is_early = view.strategy.anatomy.trains and not view.figures["memory_by_role"]["gradients"]
+    return "no gradients are held at that moment" * is_early
 
 
 def gain(view: PlanView, finding: Finding) -> str:

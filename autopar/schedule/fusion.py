@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from autopar.exchange.reshard import LOCAL
 from autopar.schedule.ir import (
     Barrier,
     Block,
@@ -33,7 +34,7 @@ class Kernel(NamedTuple):
 def fuses(instruction: Instruction) -> bool:
     if isinstance(instruction, Run):
         return instruction.traits.fuses
-    return isinstance(instruction, Move) and instruction.step.kind in ("slice", "mask")
+    return isinstance(instruction, Move) and instruction.step.kind in LOCAL
 
 
 def aliases(instruction: Instruction) -> bool:

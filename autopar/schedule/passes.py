@@ -11,6 +11,7 @@ from autopar.schedule.barriers import insert_barriers
 from autopar.schedule.buckets import fill_buckets
 from autopar.schedule.builder import write
 from autopar.schedule.disjoint import mark_disjoint
+from autopar.schedule.examples import end_loops_locally
 from autopar.schedule.ir import Block, Buffer, Run, Schedule, map_blocks
 from autopar.schedule.prefetch import advance_gathers, slice_gathers
 from autopar.schedule.verifier import verify
@@ -57,6 +58,7 @@ def _free(schedule: Schedule, target: Target) -> set[Buffer]:
 FIRST = "reshards"  # the name under which the schedule is shown as it was written
 PASSES: dict[str, Pass] = {
     "disjoint": lambda schedule, _: mark_disjoint(schedule.root),
+    "examples": lambda schedule, _: end_loops_locally(schedule),
     "buckets": _buckets,
     "advance": _advance,
     "barriers": _barriers,

@@ -185,7 +185,7 @@ def _is_sound(step: Step) -> bool:
             return not changed and not settled and opened == sums
         case "reduce-scatter":
             return appends and settled == sums and not opened
-        case "all-reduce":
+        case "all-reduce" | "own":
             one_kind = len({how for _, how in settled}) == 1
             return not changed and not opened and one_kind and {a for a, _ in settled} == axes
         case "all-gather":

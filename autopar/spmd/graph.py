@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from autopar.ir import loops
 from autopar.ir.program import Op, Program, Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import MeshShape
@@ -26,9 +27,6 @@ from autopar.spmd.rule import (
 from autopar.spmd.signature import Dims, Signature, signature
 from autopar.spmd.site import Site
 
-# Of a loop whose length is not known: enough that work is rather done outside it.
-ASSUMED_ITERATIONS = 8
-
 
 def expected_runs(op: Op, traits: OpTraits) -> float:
     """How often each region runs for one run of its op. Branches are taken to be equally likely,
@@ -36,7 +34,7 @@ def expected_runs(op: Op, traits: OpTraits) -> float:
     if traits.alternatives:
         return float(op.params.get("odds", 1 / len(op.regions)))
     iterations = traits.iterations(op) if traits.iterations else 1
-    return ASSUMED_ITERATIONS if iterations is None else iterations
+    return loops.ASSUMED if iterations is None else iterations
 
 
 def local_bytes(value: Value, layout: Layout, mesh: MeshShape) -> int:

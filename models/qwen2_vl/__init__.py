@@ -1,4 +1,4 @@
-"""Qwen2-VL in plain JAX, written for one device. See docs/qwen2_vl.md."""
+"""Qwen2-VL in plain JAX, written for one device. See docs/models.md."""
 
 from autopar.models.common.batch import Sizes, abstract_batch, batch_sizes, collate, make_batch
 from autopar.models.common.checkpoints.loading import fingerprint, load, load_config

@@ -53,7 +53,28 @@ def _read_through(op: Op, splice: Splice, rewriter: Rewriter) -> Splice | None:
             fill, deeper = fill or inner.fill, True
         else:
             parts.append((source, copy))
+    parts = _joined(parts)
     return Splice(parts, fill) if deeper and 0 < len(parts) <= _MOST_COPIES else None
+
+
+def _joined(parts: Sequence[Part]) -> list[Part]:
+    """Makes one of two copies in a row if the second goes on where the first ends."""
+    joined = list(parts[:1])
+    for x, copy in parts[1:]:
+        source, last = joined[-1]
+        for dim, size in enumerate(last.size if x is source else ()):
+            starts = last.source_start, last.target_start
+            a, b = (with_entry(at, dim, at[dim] + size) for at in starts)
+            rest = with_entry(last.size, dim, copy.size[dim])
+            if copy == last._replace(source_start=a, target_start=b, size=rest):
+                joined[-1] = (
+                    x,
+                    last._replace(size=with_entry(last.size, dim, size + copy.size[dim])),
+                )
+                break
+        else:
+            joined.append((x, copy))
+    return joined
 
 
 def _belongs(op: Op, source: Value, inner: Splice, rewriter: Rewriter) -> bool:

@@ -18,7 +18,8 @@ from autopar.rules.rewrites.fusion import overwrite, spliced
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.signature import is_number
 
-_MOST_RUNS = 8  # of consecutive rows, for a gather to become copies
+# Of consecutive rows, for a gather to become copies. A permutation may have two for each device.
+_MOST_RUNS = 8
 
 
 def batch_aranges(op: Op, rewriter: Rewriter) -> list[Value] | None:
@@ -89,7 +90,8 @@ def static_gather(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
 
         return rewriter.call(strided, [table], op.origin)
     edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1), len(rows)]
-    if len(edges) > _MOST_RUNS + 1:
+    most = 2 * rewriter.mesh.devices if _is_permutation(rows, table.shape[dim]) else 0
+    if len(edges) > max(_MOST_RUNS, most) + 1:
         return batch_aranges(op, rewriter)
     zero = (0,) * table.ndim
     runs = (
@@ -110,6 +112,8 @@ def static_set(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
     if (start := _known_box(op, rewriter)) is not None:
         (box,) = rewriter.call(lambda u: u.reshape(window_of(op)), [updates], op.origin)
         return overwrite(op, rewriter, table, box, start)
+    if placed := _permuted(op, rewriter):
+        return placed
     if widths := _known_spacing(op, rewriter):
 
         def interleave(x: Array, u: Array) -> Array:
@@ -123,6 +127,8 @@ def static_set(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
 def static_add(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
     """A pad can move the updates along a split dimension; a scatter's window cannot."""
     (table, _, updates), shape = op.operands, window_of(op)
+    if is_number(table) and (placed := _permuted(op, rewriter)):
+        return rewriter.call(jnp.add, [table, *placed], op.origin)
     start = _known_box(op, rewriter)
     if start is not None and any(1 < w < n for w, n in zip(shape, table.shape, strict=True)):
         widths = [(a, n - a - w, 0) for a, w, n in zip(start, shape, table.shape, strict=True)]
@@ -135,6 +141,23 @@ def static_add(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
         return x + lax.pad(u.reshape(shape), jnp.zeros((), u.dtype), widths)
 
     return rewriter.call(add_padded, [table, updates], op.origin)
+
+
+def _is_permutation(rows: np.ndarray, size: int) -> bool:
+    return len(rows) == size == len(np.unique(rows))
+
+
+def _permuted(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """A scatter's updates in their places, if a constant permutation moves them in a few runs."""
+    known = _known_rows(op, rewriter)
+    if not (known and _is_permutation(known[1], op.operands[0].shape[known[0]])):
+        return None
+    if np.count_nonzero(np.diff(known[1]) != 1) >= 2 * rewriter.mesh.devices:
+        return None
+    dim, inverse = known[0], np.argsort(known[1]).astype(np.int32)
+    return rewriter.call(
+        lambda u: jnp.take(u, inverse, dim, mode="clip"), op.operands[2:], op.origin
+    )
 
 
 def _known_box(op: Op, rewriter: Rewriter) -> Shape | None:

@@ -19,6 +19,7 @@ from autopar.models import qwen2_vl as qwen
 from autopar.training.placement import step_options
 from autopar.training.step import Recipe
 from tests.planner.limited import PROGRAMS, limited
+from tests.test_docs import ROOT, blocks
 
 pytestmark = [
     pytest.mark.compilers,
@@ -129,3 +130,8 @@ print(ap.offline_mesh(dict(d=4), "{hardware}").devices.flat[0].platform)
     env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.stdout.strip() == platform, done.stderr
+
+
+def test_the_manuals_example_compiles():
+    (block,) = blocks(ROOT / "docs/api.md", "py")
+    exec(block, {})

@@ -151,7 +151,7 @@ def test_calibrated_rates_come_back_from_the_model():
 
 
 def test_the_manual_lists_the_presets():
-    assert presets.as_markdown() in (ROOT / "docs" / "planning.md").read_text()
+    assert presets.as_markdown() in (ROOT / "docs" / "hardware.md").read_text()
 
 
 def test_a_file_of_the_second_version_gets_its_platforms_link_to_the_host(tmp_path):

@@ -107,7 +107,7 @@ def stand_in(monkeypatch):
     for name, kernel in (("fwd", forward_stand_in), ("bwd", backward_stand_in)):
         primitive = f"{JAX_CUDNN}._dot_product_attention_{name}_p"
         monkeypatch.setattr(f"{primitive}.bind", functools.partial(bind, name, kernel))
-    monkeypatch.setattr(kernels, "_target", lambda *_: Target("cuda"))
+    monkeypatch.setattr(kernels, "lowered_for", lambda *_: Target("cuda"))
     monkeypatch.setattr(choice, "_failure", lambda *_: None)
     yield
     assert {*made} == {"fwd", "bwd"}

@@ -17,7 +17,7 @@ def plan_of(fn, *shapes, sizes=None, **options):
     sizes = sizes or {"data": 2, "model": 4}
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes))
     args = (jax.tree.map(_floats, s, is_leaf=lambda s: isinstance(s, tuple)) for s in shapes)
-    return ap.parallelize(fn, mesh, strategy="propagate", **options).plan(*args)
+    return ap.parallelize(fn, mesh, **{"strategy": "propagate"} | options).plan(*args)
 
 
 def _floats(shape):

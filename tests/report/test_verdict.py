@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.selftest import decoder
+from autopar.sizes import format_seconds
 from benchmarks import scanned
 from tests.explain.test_explain import assert_one_screen
 from tests.report.programs import line_of, plan_of
@@ -97,7 +98,7 @@ def test_micro_batches_change_no_roles():
 def test_one_long_row_is_split_as_a_sequence():
     size = MODEL._replace(batch=1, seq=131072)
     step = ap.parallelize(scanned.train_step(), AbstractMesh((8,), ("d",)), (P(), P(None, "d")))
-    assert step.plan(*size.abstract_arguments()).strategy_name == "sequence-parallel over d (8)"
+    assert step.plan(*size.abstract_arguments()).strategy_name == "context-parallel over d (8)"
 
 
 def test_a_table_of_positions_does_not_make_the_sequence_the_batch():
@@ -121,7 +122,7 @@ def test_experts_and_a_split_sequence():
     assert name == "data-parallel over data (2), expert-parallel over model (4)"
     specs = P(), P("data", "model")
     name = plan_of(lambda w, x: x @ w @ w, (64, 64), (8, 16, 64), in_specs=specs).strategy_name
-    assert name == "data-parallel over data (2), sequence-parallel over model (4)"
+    assert name == "data-parallel over data (2), context-parallel over model (4)"
 
 
 def test_an_axis_with_nothing_to_do():
@@ -188,3 +189,61 @@ def test_lines_point_at_the_model_and_not_at_its_helper():
     specs = P(None, "model"), P("model"), P("data")
     plan = plan_of(model, (8, 16), (16, 8), (4, 8), in_specs=specs, out_specs=P("data"))
     assert f"dot_general at {line_of(__file__, 'the second layer')}" in plan.collectives[0].reason
+
+
+def test_a_split_sequence_with_gathered_weights_has_both_names():
+    size = MODEL._replace(batch=1, seq=131072)
+    step = ap.parallelize(
+        scanned.train_step(), AbstractMesh((8,), ("d",)), memory_limit="24GiB", donate_argnums=0
+    )
+    plan = step.plan(*size.abstract_arguments())
+    assert plan.strategy_name == "context-parallel and FSDP over d (8)"
+
+
+def test_a_peak_before_any_gradient_says_so():
+    def loss(w, x):
+        return jnp.sin(jnp.outer(jnp.tanh(x @ w).sum(1), jnp.arange(4096.0))).cumsum(1).max()
+
+    plan = plan_of(jax.grad(loss), (8, 8), (64, 8))
+    assert plan.summary()["memory_by_role"]["gradients"] == 0
+    for report in (" ".join(plan.explain().split()), plan.html()):
+        assert "no gradients are held at that moment" in report and "gradients 0 B" not in report
+
+
+def test_light_work_that_every_device_repeats_is_a_finding():
+    def ranks(x):
+        return jnp.sort(jnp.sin(x))  # the sort
+
+    found = plan_of(ranks, (2**28,), sizes={"data": 8}, hardware="h100").findings[0]
+    assert found.kind == "repeated work" and line_of(__file__, "the sort") in found.text
+
+
+def test_waiting_for_a_third_of_the_step_is_a_finding():
+    def layers(w, x):
+        return jnp.tanh(jnp.tanh(x @ w) @ w) @ w
+
+    options = {"sizes": {"data": 16}, "hardware": "h100", "strategy": "auto"}
+    plan = plan_of(layers, (16384, 16384), (1024, 16384), **options)
+    share = plan.summary()["time_by_kind"]["waiting for the links"] / plan.step_seconds
+    assert 0.3 < share < 0.5
+    (found,) = plan.findings
+    assert found.kind == "communication" and "over data" in found.text
+
+
+def test_why_gives_the_next_best_layout_and_its_cost():
+    def step(w, x):
+        return w - jax.grad(lambda w: jnp.tanh(x @ w).sum())(w)
+
+    def planned(*pins):
+        options = {"hardware": "h100", "strategy": "auto", "in_specs": pins or None}
+        return plan_of(step, (4096, 4096), (2**18, 4096), sizes={"data": 8}, **options)
+
+    plan = planned()
+    layout, time = re.search(
+        r"next best is (\[.*\]): a step of (\S+ \S+)", plan.explain(why="x")
+    ).groups()
+    spec = P(*(None if axis == "_" else axis for axis in layout[1:-1].split(", ")))
+    other = planned(None, spec)
+    assert other.in_shardings[1] != plan.in_shardings[1] and other.step_seconds > plan.step_seconds
+    assert time == format_seconds(other.step_seconds)
+    assert "next best" not in other.explain(why="x")

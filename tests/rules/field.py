@@ -420,3 +420,55 @@ def exclusive_sum(x):
 @case(TALL, out=ROWS, best=2 * ROW * ALL_REDUCE)
 def batch_norm(x):
     return (x - x.mean(0)) / jnp.sqrt(x.var(0) + 1e-5)
+
+
+# The head of a sort, constant permutations, and reshapes.
+
+LOGITS = floats(8, 1024), COLUMNS
+
+
+@case(LOGITS, out=WHOLE, best=2 * 8 * 4 * 4 * 7)
+def head_of_an_argsort(logits):
+    return jnp.argsort(logits, 1, descending=True)[:, :4]
+
+
+@case(LOGITS, out=WHOLE, best=8 * 4 * 4 * 7)
+def tail_of_a_sort(logits):
+    return jnp.sort(logits, 1)[:, -4:]
+
+
+@case((floats(4, 128), COLUMNS), out=COLUMNS, best=3 * 16)
+def chained_rolls(x):
+    total = x
+    for _ in range(3):
+        x = jnp.roll(x, -1, 1)
+        total += jnp.sin(x)
+    return total
+
+
+_ZIGZAG = np.arange(64).reshape(16, 4)[[n for i in range(8) for n in (i, 15 - i)]].ravel()
+
+
+@case(TALL, out=ROWS, best=8 * ROW)
+def to_zigzag_order(x):
+    return x[_ZIGZAG]
+
+
+@case(TALL, out=ROWS, best=8 * ROW)
+def from_zigzag_order(x):
+    return jnp.zeros_like(x).at[_ZIGZAG].set(x)
+
+
+@case((floats(96, 8), ROWS), (floats(12), WHOLE), out=ROWS, best=0)
+def blocks_across_shards(w, scales):
+    return (w.reshape(12, 8, 8) * scales[:, None, None]).reshape(w.shape)
+
+
+@case((floats(4, 6, 64), P(None, None, "d")), out=WHOLE, best=16 * ALL_REDUCE)
+def flattened_norms(x):
+    return jnp.linalg.norm(x.reshape(4, -1), axis=1)
+
+
+@case((floats(4, 256) / 4, COLUMNS), (floats(4, 256), COLUMNS), out=COLUMNS, best=3 * 2 * 16)
+def linear_recurrence(a, b):
+    return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), axis=1)[1]

@@ -126,7 +126,7 @@ def test_linear_solvers_send_no_vector(name):
         solver = getattr(jax.scipy.sparse.linalg, name)
         return solver(lambda u: 5 * u - jnp.roll(u, 1) - jnp.roll(u, -1), b, maxiter=9)[0]
 
-    plan = plan_of(with_gradient(solve), floats(4096))
+    plan = plan_of(with_gradient(solve), floats(2**16))
     assert not plan.losses and "all-gather" not in {sent.kind for sent in plan.collectives}
 
 

@@ -228,3 +228,20 @@ def test_a_pin_where_shards_may_part_ways_is_left_out():
     step = by_rows(lambda x, iterations: lax.fori_loop(0, iterations, pinned, x))
     with pytest.warns(ap.AutoparWarning, match="with_sharding_constraint at .* is left out"):
         assert [c.times for c in step.plan(X, np.int32([1, 3])).collectives] == [1]
+
+
+@pytest.mark.parametrize("reduce", [lax.psum, lax.pmean, lax.pmax, lax.pmin])
+def test_a_collective_over_a_vmaps_axis(reduce):
+    centred = jax.vmap(lambda x: x - reduce(x, "rows"), axis_name="rows")
+    assert sent(centred, (floats(16, 4),), P("d"), P("d")) == 2 * 7 / 8 * 16
+
+
+def test_a_collective_over_a_vmaps_axis_and_the_meshs():
+    def per_device(x):
+        return jax.vmap(lambda row: row - lax.psum(row, ("rows", "d")), axis_name="rows")(x)
+
+    mesh = make_mesh(d=8)
+    mapped = jax.shard_map(
+        per_device, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False
+    )
+    sent(mapped, (floats(16, 4),), P("d"), reference=lambda x: x - x.sum(0))

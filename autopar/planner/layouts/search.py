@@ -14,6 +14,7 @@ import numpy as np
 
 from autopar import solver, thresholds
 from autopar.cost.hidden import exposed_shares
+from autopar.ir.program import Value
 from autopar.layouts.layout import Layout
 from autopar.layouts.mesh import Axes
 from autopar.planner.layouts.candidates import Candidates, Move, Options, axis_orders
@@ -94,9 +95,14 @@ class Search:
         return problem.energy(solver.minimise(problem))
 
     def solve(
-        self, priced: Held | None = None, price: float = 0.0, start: Answer | None = None
+        self,
+        priced: Held | None = None,
+        price: float = 0.0,
+        start: Answer | None = None,
+        barred: tuple[Value, set[Layout]] | None = None,
     ) -> Answer:
-        """The cheapest answer when each byte of `priced` memory costs `price`."""
+        """The cheapest answer when each byte of `priced` memory costs `price`, and if possible
+        one in which a `barred` value is made in none of those layouts."""
         groups, tolerance = self._moves, thresholds.CLOSE_ENOUGH
         if self.exact:  # a price is only a guide, and proving the optimum under it can take minutes
             tolerance = thresholds.SWEEP_GAIN if price else 0.0
@@ -107,6 +113,8 @@ class Search:
                 self.candidates.choices(node, roles, move, choice)
                 for node, roles, choice in zip(self._leaders, self._roles, held, strict=True)
             ]
+            if barred:
+                self._bar(domains, *barred)
             if any(
                 old is not None and old not in new for old, new in zip(held, domains, strict=True)
             ):
@@ -124,6 +132,16 @@ class Search:
                 break
         assert best is not None
         return best
+
+    def _bar(self, domains: list[tuple[Choice, ...]], value: Value, layouts: set[Layout]) -> None:
+        node, position = self.graph.made_by[value]
+        member = self._member[node.index]
+        choices = domains[member.decision]
+        made = self._options(member, choices).layouts[len(node.op.operands) + position]
+        others = tuple(
+            choice for choice, own in zip(choices, made, strict=True) if own not in layouts
+        )
+        domains[member.decision] = others or choices
 
     def blend(self, a: Answer, b: Answer, priced: Held, budget: float) -> Answer | None:
         """The cheapest mixture of two answers that holds at most `budget` of `priced` memory."""
@@ -162,6 +180,9 @@ class Search:
         exposed = exposed_shares(graph, self.candidates.objective.machine) if overlaps else {}
         if not graph.saves_memory and pipeline_of(graph.program):
             exposed |= dict.fromkeys(sent_once(graph), thresholds.EVERY_TICK)
+        # Devices that send nothing else in a vmapped loop need not agree on its end.
+        batched = (op for op in graph.program.walk() if "_batched" in op.params)
+        exposed = exposed | {op.regions[0].outputs[0]: 0.0 for op in batched}
         # Like values of like layers are counted first, and become one Link.
         like: Counter[tuple[Any, ...]] = Counter(
             (

@@ -63,8 +63,8 @@ def _check_ops(scan: Scan, index: Index) -> None:
     """A stage in the bubble runs its layers on stale data, and drops the results."""
     ops = list(scan.body.walk())
     for op in (*(op for op in ops if not op.regions), *(op for op in ops if op.regions)):
-        iterations = index.rules.rule_for(op).traits.iterations
-        if iterations and iterations(op) is None:
+        traits = index.rules.rule_for(op).traits
+        if traits.iterations and not traits.sliced:
             why = "might never end on the stale data of an idle stage. Use lax.scan"
         elif index.may_repeat(op):
             continue
