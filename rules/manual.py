@@ -93,8 +93,7 @@ def _all_reduce(reduce: Callable[..., Array], local: Callable[..., Any] | None =
     """Among its axes, that of a vmap has become the number of a dimension."""
 
     def derive(op: Op) -> Signature:
-        axes = op.params["axes"]
-        is_mapped = any(isinstance(axis, int) for axis in axes)
+        is_mapped = any(isinstance(axis, int) for axis in op.params.get("axes", ()))
         return whole_signature(op) if is_mapped else elementwise_signature(op)
 
     def plain(op: Op, rewriter: Rewriter) -> list[Value] | None:
