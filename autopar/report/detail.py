@@ -97,7 +97,8 @@ def _next_best(view: PlanView, others: RunnersUp, value: Value) -> list[str]:
     held = f"{format_bytes(other.peak_bytes)} in place of {format_bytes(figures['peak_bytes'])}"
     over = ", which is over the limit" * (other.peak_bytes > (figures["memory_limit"] or math.inf))
     step = f"a step of {format_seconds(other.seconds)} ({change})"
-    return [f"  the next best is {other.layout}: {step} that holds {held}{over}"]
+    rank = "a quicker plan has" if change.endswith("shorter") else "the next best is"
+    return [f"  {rank} {other.layout}: {step} that holds {held}{over}"]
 
 
 def _reasons(schedule: Schedule, name: str, value: Value) -> Iterator[str]:
