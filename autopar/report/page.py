@@ -71,11 +71,12 @@ class _Report:
         speed = "; ".join(filter(None, (verdict.rate(view), verdict.error(view))))
         note = verdict.after_the_peak(view)
         held = [self._parts(verdict.memory(view)), note and f"; {note}"]
+        sent = [self._parts(figures["bytes_by_axis"]), verdict.uncounted(view)]
         cards = [
             ("Step time", format_seconds(figures["step_seconds"]), speed),
             ("MFU", f"{figures['mfu']:.0%}", f"Bound by {verdict.bound(view)}"),
             ("Memory on each device", verdict.peak(view), held),
-            ("Sent", format_bytes(figures["wire_bytes"]), self._parts(figures["bytes_by_axis"])),
+            ("Sent", format_bytes(figures["wire_bytes"]), sent),
         ]
         return tag(
             "header",

@@ -82,7 +82,7 @@ def _verdict(view: PlanView) -> list[str]:
         *([f"Saves    {saved}"] if (saved := savings(view)) else []),
         *([f"Offloads {offloads}"] if (offloads := offloading(view)) else []),
         *([f"Experts  {room}"] if (room := room_for_experts(view)) else []),
-        f"Sent     {sent}",
+        f"Sent     {sent}{verdict.uncounted(view)}",
         *([f"Kernels  {kernels(view)}"] if figures["kernels"] else []),
         *([f"Flags    {_flags(view)}"] if figures["compiler_options"] else []),
     ]

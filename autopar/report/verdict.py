@@ -70,6 +70,12 @@ def provisos(schedule: Schedule) -> str:
     return "; ".join(parts)
 
 
+def uncounted(view: PlanView) -> str:
+    """What the count of bytes leaves out."""
+    is_open = any(loop.basis == "assumed" for loop in while_loops(view.schedule))
+    return " (with one iteration of each loop of unknown length)" * is_open
+
+
 def _known_error(view: PlanView) -> str:
     hardware = view.machine.hardware
     if hardware.platform == "cpu":

@@ -107,6 +107,7 @@ def test_the_bound_is_read_from_the_condition(test, start, step, count):
     assert (loop["iterations"], loop["basis"]) == ((count, "bound") if count else (1000, "assumed"))
     time = " ".join(re.search(r"^Time.*?^Bound", plan.explain(), re.M | re.S)[0].split())
     assert f"runs {loop['iterations']:,} times" in time and ("is assumed" in time) == (not count)
+    assert ("one iteration of each loop" in plan.explain()) == (not count)
 
 
 @pytest.mark.parametrize("given", [77, {"solver": 77}, {"test_while_loops.py:*": 77}])
