@@ -106,7 +106,7 @@ class Module:
         for statement in body:
             if statement.opcode.removesuffix("-start") in get_args(Kind):
                 found += self._read(statement, body, times)
-            elif statement.opcode == "ragged-all-to-all":
+            elif statement.opcode.removesuffix("-start") == "ragged-all-to-all":
                 found.append(self._ragged(statement, body, times))
             elif statement.opcode == "while":
                 iterations = self.iterations(statement, body)
