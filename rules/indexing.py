@@ -169,10 +169,34 @@ def _scatter_local(site: Site, table: Array, indices: Array, updates: Array) -> 
     clip, halos = site.op.params["mode"] == GatherScatterMode.CLIP, nearby_halos(site)
     access, indices, _ = _local_access(site, indices, clip=clip)
     reaching = _reaching(site.op, access, GatherScatterMode.FILL_OR_DROP)
+    if halos.block == table.shape and table.size and 0 < indices.size == indices.shape[-1]:
+
+        def update(window: Array) -> Array:
+            return site.bind(window, jnp.zeros_like(indices), updates, **reaching)[0]
+
+        return [_in_one_window(table, access, window_of(site.op), indices.ravel(), update)]
     if halos.block == table.shape:
         return site.bind(table, indices, updates, **reaching)
     (added,) = site.bind(jnp.zeros(halos.block, table.dtype), indices, updates, **reaching)
     return [table + halos.send_back(added)]
+
+
+def _in_one_window(
+    table: Array,
+    access: Access,
+    window: tuple[int, ...],
+    index: Array,
+    update: Callable[[Array], Array],
+) -> Array:
+    """XLA makes a dynamic slice of a scatter with one index, and gets it wrong if that is out of
+    range: see `dynamic_slicing`. So the slice is written out here, within range."""
+    at, sizes, inside = [jnp.int32(0)] * table.ndim, list(table.shape), jnp.bool_(True)
+    for dim, start in zip(access.indexed_dims, index.astype(jnp.int32), strict=True):
+        sizes[dim] = min(window[dim], table.shape[dim])
+        at[dim] = jnp.clip(start, 0, table.shape[dim] - sizes[dim])
+        inside &= at[dim] == start
+    old = lax.dynamic_slice(table, at, sizes)
+    return lax.dynamic_update_slice(table, lax.select(inside, update(old), old), at)
 
 
 def _gathered_bounds(

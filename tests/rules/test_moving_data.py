@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import autopar as ap
-from tests.rules.running import GRID, assert_same, assert_same_bits, random_bits
+from tests.rules.running import GRID, assert_same, assert_same_bits, random_bits, sent
 from tests.support import floats, make_mesh, sent_bytes
 
 MESH = make_mesh(**GRID)
@@ -70,3 +70,26 @@ def test_a_true_sum_adds_floats(fn):
     x, step = floats(64, 8), on_the_mesh(fn)
     assert_same(step(x, IDS), jax.jit(fn)(x, IDS))
     assert False in bitwise_sums(step, x, IDS)
+
+
+@pytest.mark.parametrize("how", ["set", "add", "max"])
+@pytest.mark.parametrize("row", [0, 6, 13, 20])
+def test_one_index_into_a_table_that_has_just_been_split(how, row):
+    def write(x, i):
+        x = lax.with_sharding_constraint(x, P())
+        table = lax.with_sharding_constraint(x, P("data", "model"))
+        return getattr(table.at[i], how)(x[:1], mode="drop")
+
+    def reference(x, i):
+        return getattr(x.at[i], how)(x[:1], mode="drop")
+
+    args = floats(14, 8), np.int32([row])
+    sent(write, args, (P(), P()), P("data", "model"), GRID, reference)
+
+
+def test_a_scan_that_only_passes_its_carries_on_is_no_pipeline():
+    def swapped(x, y, rows):
+        return lax.scan(lambda pair, row: ((pair[1], row), None), (x, y), rows)[0]
+
+    args = floats(8, 8), floats(8, 8, seed=1), floats(4, 8, 8)
+    sent(swapped, args, (P("data"), P("data"), P()), P(None, "model"), GRID, strategy="auto")

@@ -46,7 +46,9 @@ class StageTimes:
         """The other axes that split the batch in the plan as it is, at its heaviest op."""
         if self._shares:
             return tuple(axis for axis in self._graph.mesh.axes if axis != self._axis)
-        node = max((n for nodes in self._nodes.values() for n in nodes), key=_flops)
+        node = max((n for nodes in self._nodes.values() for n in nodes), key=_flops, default=None)
+        if node is None:  # the layers only pass their carries on
+            return ()
         layouts = self._placements[node].operands
         pairs = zip(map(self._made.get, node.op.operands), layouts, strict=True)
         axes = next((x.dims[cut.dim] for cut, x in pairs if isinstance(cut, Cut)), ())

@@ -62,7 +62,7 @@ class Layers:
         ops = [op for scan in self.scans for op in scan.body.walk()]
         pins = (op.result_pin.layout.split_axes for op in ops if op.result_pin)
         branches = any(self.graph.rules.rule_for(op).traits.alternatives for op in ops)
-        return not branches and all(axis not in axes for axes in pins)
+        return bool(ops) and not branches and all(axis not in axes for axes in pins)
 
     def stagings(self, wanted: Pipeline, shares: int = 0) -> Iterator[Staging]:
         """A micro-batch keeps the rows that the other axes split in the plan. If that is clearly
