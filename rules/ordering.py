@@ -16,6 +16,7 @@ from autopar.ir.program import Op
 from autopar.ops.primitive import as_axis
 from autopar.ops.top import topk_grad_p, topk_jvp_p
 from autopar.rules.intervals import position_along, reordered
+from autopar.rules.rewrites.reshapes import top_k_unflattened
 from autopar.spmd.examples import example
 from autopar.spmd.routing import Sort
 from autopar.spmd.rule import Padding, Rule, builtin
@@ -94,7 +95,7 @@ def _top_local(site: Site, x: Array) -> list[Array]:
     return [values, indices]
 
 
-def _top_rule(call: Callable[..., Any]) -> Rule:
+def _top_rule(call: Callable[..., Any], **traits: Any) -> Rule:
     return builtin(
         example("4 8 -> 4 2, 4 2", k=2, axis=1),
         _top,
@@ -103,6 +104,7 @@ def _top_rule(call: Callable[..., Any]) -> Rule:
         exchange=_top_exchange,
         bounds=position_along(lambda op: op.params["axis"]),
         call=call,
+        **traits,
     )
 
 
@@ -158,7 +160,7 @@ RULES = {
     "approx_top_k": builtin(
         example("4 8 -> 4 2, 4 2", k=2, reduction_dimension=1), whole_along("reduction_dimension")
     ),
-    "top_k": _top_rule(lax.top_k),
+    "top_k": _top_rule(lax.top_k, rewrite=top_k_unflattened),
     "topk": _top_rule(ops.topk),
     "topk_grad": builtin(
         example("4 2, 4 2 -> 4 8", size=8, axis=1),

@@ -199,7 +199,12 @@ RULES = {
         permutes=lambda op: op.params["permutation"],
     ),
     "stack": builtin(
-        example("4 8, 4 8 -> 4 2 8", axis=1), _stack, padding=Padding(), moves_data=True, fuses=True
+        example("4 8, 4 8 -> 4 2 8", axis=1),
+        _stack,
+        evaluate=lambda *parts, axis: np.stack(parts, axis),
+        padding=Padding(),
+        moves_data=True,
+        fuses=True,
     ),
     "unstack": builtin(
         example("4 2 8 -> 4 8, 4 8", axis=1),

@@ -6,6 +6,7 @@ of such copies; the rewrites make them.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from autopar.exchange.bits import from_bits, to_bits
 from autopar.exchange.delivery import deliver
 from autopar.exchange.routing import Copy, Route, Tiling, plan_route, tiling
 from autopar.exchange.transfer import Transfer
-from autopar.ir.program import Op
+from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Shape
 from autopar.rules.boxes import (
     concatenate_boxes,
@@ -27,6 +28,7 @@ from autopar.rules.boxes import (
     rev_boxes,
     slice_boxes,
     split_boxes,
+    with_entry,
 )
 from autopar.rules.rewrites import strides
 from autopar.rules.rewrites.fusion import cancel_reversals, fuse, skip_whole_part
@@ -172,6 +174,24 @@ def _sliced_constant(
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
+def _mirror_boxes(op: Op, dim: int, boxes: Boxes) -> Op:
+    def flipped(start: Shape, x: Value, copy: Copy) -> Shape:
+        return with_entry(start, dim, x.shape[dim] - start[dim] - copy.size[dim])
+
+    copies = tuple(
+        copy._replace(
+            source_start=flipped(copy.source_start, op.operands[copy.source], copy),
+            target_start=flipped(copy.target_start, op.results[copy.target], copy),
+        )
+        if all(copy.size)
+        else copy
+        for copy in boxes.copies
+    )
+    if copies == boxes.copies:
+        return op
+    return Op(SPLICE, op.operands, op.results, {"boxes": boxes._replace(copies=copies)}, op.origin)
+
+
 def _rule(
     shown: Example,
     describe: Callable[[Op], Boxes | None],
@@ -179,9 +199,16 @@ def _rule(
     in_place: Callable[..., list[Array]] = Site.bind,
     is_periodic: strides.Periodic = lambda op, dim: False,
     resized: Callable[[Op], dict[str, Any]] = lambda op: {},
+    mirrored: Callable[[Op, int], dict[str, Any]] = lambda op, dim: {},
     **traits: Any,
 ) -> Rule:
-    """`describe` gives None for an op with strides. `in_place` runs it if nothing is sent."""
+    """`describe` gives None for an op with strides, whose parameters `mirrored` then turns round.
+    `in_place` runs the op if nothing is sent."""
+
+    def mirror(op: Op, dim: int) -> Op:
+        if boxes := describe(op):
+            return _mirror_boxes(op, dim, boxes)
+        return dataclasses.replace(op, params=op.params | mirrored(op, dim))
 
     def local(site: Site, *operands: Array) -> list[Array]:
         if (boxes := describe(site.op)) and _split_moves(site, boxes):
@@ -196,6 +223,7 @@ def _rule(
         allows=lambda site: _allows(site, describe(site.op)),
         rewrite=rewrite,
         boxes=describe,
+        mirror=mirror,
         pieces=Padding(resized),
         moves_data=True,
         fuses=True,
@@ -213,6 +241,7 @@ RULES = {
         _slice_in_place,
         strides.is_periodic_slice,
         _resized_slice,
+        strides.mirrored_slice,
         evaluate=_sliced_constant,
     ),
     "pad": _rule(
@@ -220,6 +249,7 @@ RULES = {
         pad_boxes,
         strides.fuse_or(strides.unstride_pad, strides.is_periodic_pad),
         is_periodic=strides.is_periodic_pad,
+        mirrored=strides.mirrored_pad,
     ),
     "concatenate": _rule(
         example("4 2, 4 6 -> 4 8", dimension=1),

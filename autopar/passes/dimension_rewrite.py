@@ -12,6 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 from autopar.analysis.dimensions import Dim, factors_at, flood, made_at, places_of
+from autopar.analysis.rows import ignores_position, resizing
 from autopar.ir.program import Op, Origin, Program, Value
 from autopar.ir.transform import transform
 from autopar.passes.cheap_ops import tidy
@@ -57,18 +58,10 @@ class DimensionRewrite(abc.ABC, Generic[Form]):
         """Adds the node's op. `new` is a copy with the new arrays and the old parameters."""
 
     def ignores_position(self, node: Node, factor: int) -> bool:
-        """Whether the op treats each row along a factor alike, wherever it is."""
-        own, how = node.signature.factors[factor], self.resizing(node)
-        if how is None or own.split.exchange or own.split.disjoint or own.split.lenient:
-            return False
-        return how.allows(node.op, own.name)
+        return ignores_position(node.op, node.signature.factors[factor], self.resizing(node))
 
     def resizing(self, node: Node) -> Padding | None:
-        """A built-in op that every device runs as it stands can take any number of rows."""
-        traits = self.graph.rules.meaning_of(node.op) if node.role == "op" else None
-        if traits is None or (traits.derive and not traits.local):
-            return (traits and traits.padding) or Padding()
-        return traits.padding or traits.pieces
+        return resizing(self.graph.rules.meaning_of(node.op)) if node.role == "op" else Padding()
 
     def _may_change(self, node: Node, factor: int) -> bool:
         """Arguments and results keep their shapes, and so does what others can see."""

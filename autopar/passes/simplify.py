@@ -10,6 +10,8 @@ from autopar.ir.program import Program, Value
 from autopar.ir.verifier import verifies_every_step, verify
 from autopar.layouts.mesh import MeshShape
 from autopar.passes.cheap_ops import copy_cheap_ops
+from autopar.passes.early_slices import slice_early
+from autopar.passes.flat_parts import work_on_parts
 from autopar.passes.index_bounds import localize_indexing
 from autopar.passes.inlining import inline_definitions
 from autopar.passes.loop_bounds import bound_loops
@@ -19,6 +21,7 @@ from autopar.passes.sort_heads import sort_in_blocks
 from autopar.passes.spatial.halo_padding import fuse_pads_into_halos
 from autopar.passes.spatial.interleaving import shift_halves
 from autopar.passes.spatial.offset_padding import pad_uneven_slices
+from autopar.passes.spatial.reversals import mirror_between_reversals
 from autopar.passes.spatial.window_padding import fold_into_padding
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import RuleTable
@@ -38,6 +41,8 @@ def _on_each_block(run: Pass) -> Pass:
 # Each changes the program in place, as far as its ops' rules allow.
 PASSES: dict[str, Pass] = {
     "inlining": _on_each_block(inline_definitions),
+    "flat_parts": _on_each_block(work_on_parts),
+    "early_slices": _on_each_block(slice_early),
     "sort_heads": _on_each_block(sort_in_blocks),
     "rewrites": _on_each_block(rewrite_and_merge),
     "cheap_ops": _on_each_block(copy_cheap_ops),
@@ -46,6 +51,7 @@ PASSES: dict[str, Pass] = {
     "offset_padding": pad_uneven_slices,
     "interleaving": _on_each_block(shift_halves),
     "siblings": _on_each_block(merge_siblings),
+    "reversals": _on_each_block(mirror_between_reversals),
     "index_bounds": _on_each_block(localize_indexing),
     "loop_bounds": bound_loops,
 }

@@ -22,8 +22,6 @@ from autopar.rules.boxes import with_entry
 from autopar.rules.rewrites.fusion import reversed_dims
 from autopar.spmd.rewriter import Rewriter
 
-_LEAST_SAVING = 2  # times fewer elements in the second sort
-
 
 def sort_in_blocks(block: Program, rewriter: Rewriter) -> None:
     sorts = [op for op in block.ops if op.name == "sort" and rewriter.may_restate(op)]
@@ -33,7 +31,8 @@ def sort_in_blocks(block: Program, rewriter: Rewriter) -> None:
     for op in (*block.ops, None):
         for x in op.operands if op else block.outputs:
             readers[x].append(op)
-    heads = {op: head for op in sorts if (head := _Head(op, readers, rewriter)).pays()}
+    every = (_Head(op, readers, rewriter) for op in sorts)
+    heads = {head.sort: head for head in every if rewriter.is_few(head.count, head.size)}
     owner = {op: head for head in heads.values() for op in head.cuts}
 
     def visit(op: Op, operands: list[Value]) -> Sequence[Value] | None:
@@ -75,9 +74,6 @@ class _Head:
         ends = op.params["start_indices"][self.dim], op.params["limit_indices"][self.dim]
         self.rows += (self.size - end if is_reversed else end for end in ends)
         self.cuts[op] = result, is_reversed
-
-    def pays(self) -> bool:
-        return self.blocks > 1 and 0 < self.count * self.blocks * _LEAST_SAVING <= self.size
 
     def write(self) -> list[Value]:
         """A reversed operand is reversed within blocks, and then as the few that are left."""

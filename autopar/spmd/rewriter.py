@@ -81,6 +81,11 @@ class Rewriter(Builder):
         """Whether the mesh can split `size` more ways than `other`."""
         return math.gcd(size, self.mesh.devices) > math.gcd(other, self.mesh.devices)
 
+    def is_few(self, count: int, size: int) -> bool:
+        """Whether so many rows from each device are at most half of a dimension that they share."""
+        ways = math.gcd(size, self.mesh.devices)
+        return ways > 1 and 0 < 2 * count * ways <= size
+
     def scalar(self, value: Value) -> np.ndarray | None:
         """The number in a 0-D constant. None for any other value."""
         return None if value.ndim else self.constant(value)

@@ -86,6 +86,8 @@ class OpTraits(NamedTuple):
     # If the op wastes work in a way that only the user can mend: what it does, and the fix.
     warning: Callable[[Op], str | None] | None = None
     boxes: Callable[[Op], Boxes | None] | None = None  # if it only copies boxes
+    # (op, dim): the op that does the same if all its arrays lie backwards along that dimension.
+    mirror: Callable[[Op, int], Op] | None = None
     window: Callable[[Op], Window] | None = None  # if it pads its operand for a sliding window
     # If its result is its operand's elements in their order: the dimensions that repeat them.
     repeats: Callable[[Op], Sequence[int] | None] | None = None

@@ -78,7 +78,7 @@ def _components(indices: Value, rewriter: Rewriter) -> list[np.ndarray | None]:
 
 
 def static_gather(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
-    """Rows at even steps are a slice, and a few runs of rows are a splice."""
+    """Rows at even steps are a slice, stripes a transpose, and a few runs of rows a splice."""
     if not (known := _known_rows(op, rewriter)):
         return batch_aranges(op, rewriter)
     (dim, rows), table = known, op.operands[0]
@@ -89,6 +89,13 @@ def static_gather(op: Op, rewriter: Rewriter) -> Sequence[Value] | None:
             return lax.rev(x, [dim]) if rows[0] > rows[1] else x
 
         return rewriter.call(strided, [table], op.origin)
+    if grid := _transposed_grid(rows, table.shape[dim], rewriter):
+
+        def transposed(x: Array) -> Array:
+            cells = x.reshape(*x.shape[:dim], *grid, *x.shape[dim + 1 :])
+            return cells.swapaxes(dim, dim + 1).reshape(x.shape)
+
+        return rewriter.call(transposed, [table], op.origin)
     edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1), len(rows)]
     most = 2 * rewriter.mesh.devices if _is_permutation(rows, table.shape[dim]) else 0
     if len(edges) > max(_MOST_RUNS, most) + 1:
@@ -147,12 +154,23 @@ def _is_permutation(rows: np.ndarray, size: int) -> bool:
     return len(rows) == size == len(np.unique(rows))
 
 
+def _transposed_grid(rows: np.ndarray, size: int, rewriter: Rewriter) -> tuple[int, int] | None:
+    """The grid that the rows read by columns, if the mesh divides both its sides well."""
+    width = int(rows[1])
+    if len(rows) != size or width < 2 or size % width:
+        return None
+    grid = size // width, width
+    is_even = not any(rewriter.divides_better(size, side) for side in grid)
+    return grid if is_even and (rows == np.arange(size).reshape(grid).T.ravel()).all() else None
+
+
 def _permuted(op: Op, rewriter: Rewriter) -> list[Value] | None:
-    """A scatter's updates in their places, if a constant permutation moves them in a few runs."""
+    """A scatter's updates in their places, if a constant moves them in stripes or a few runs."""
     known = _known_rows(op, rewriter)
     if not (known and _is_permutation(known[1], op.operands[0].shape[known[0]])):
         return None
-    if np.count_nonzero(np.diff(known[1]) != 1) >= 2 * rewriter.mesh.devices:
+    has_few_runs = np.count_nonzero(np.diff(known[1]) != 1) < 2 * rewriter.mesh.devices
+    if not (has_few_runs or _transposed_grid(known[1], len(known[1]), rewriter)):
         return None
     dim, inverse = known[0], np.argsort(known[1]).astype(np.int32)
     return rewriter.call(

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from jax import Array, lax
 
 from autopar.ir.program import Op, Value
 from autopar.layouts.layout import Shape
+from autopar.rules.boxes import with_entry
 from autopar.spmd.rewriter import Rewriter
 from autopar.traversal import post_order
 
@@ -70,25 +72,69 @@ def _parts(coarse: Shape, fine: Shape) -> list[range] | None:
     return found if at == len(fine) else None
 
 
+def hides_a_split(x: Value, dim: int, rewriter: Rewriter) -> bool:
+    """Whether a reshape made the dimension of several, and the mesh divides a minor one."""
+    source = _before_reshape(x, rewriter) if x.size else None
+    if not (source and (parts := _parts(x.shape, source.shape))):
+        return False
+    merged = [source.shape[d] for d in parts[dim] if source.shape[d] > 1]
+    return any(rewriter.divides_better(size, 1) for size in merged[1:])
+
+
+class _Flattened(NamedTuple):
+    """An op's operand, as it can be computed before its reshape."""
+
+    formula: _Formula
+    shape: Shape
+    parts: list[range]
+
+    @staticmethod
+    def of(op: Op, dims: Sequence[int], rewriter: Rewriter) -> _Flattened | None:
+        """None unless one of these dimensions hides a split."""
+        (x,) = op.operands
+        formula = _Formula(x, rewriter)
+        shapes = {source.shape for source in formula.sources.values()}
+        is_whole = all(leaf in formula.sources and leaf.shape == x.shape for leaf in formula.leaves)
+        if not (is_whole and len(shapes) == 1 and rewriter.may_restate(op)):
+            return None
+        (shape,) = shapes
+        hides = any(hides_a_split(formula.leaves[0], dim, rewriter) for dim in dims)
+        parts = _parts(x.shape, shape) if hides else None
+        return _Flattened(formula, shape, parts) if parts else None
+
+    def computed(self) -> Value:
+        return self.formula.in_shape(self.shape, self.formula.sources)
+
+
 def reduce_unflattened(op: Op, rewriter: Rewriter) -> list[Value] | None:
     """A reduction over a flattened dimension is one over its parts."""
-    (x,), (y,), primitive = op.operands, op.results, op.primitive
-    formula = _Formula(x, rewriter)
-    shapes = {source.shape for source in formula.sources.values()}
-    is_whole = all(leaf in formula.sources and leaf.shape == x.shape for leaf in formula.leaves)
-    if not (is_whole and len(shapes) == 1 and x.size and primitive and rewriter.may_restate(op)):
+    (y,), primitive = op.results, op.primitive
+    if not (primitive and (flat := _Flattened.of(op, op.params["axes"], rewriter))):
         return None
-    (shape,) = shapes
-    if not (parts := _parts(x.shape, shape)):
-        return None
-    merged = {dim: [shape[d] for d in own if shape[d] > 1][1:] for dim, own in enumerate(parts)}
-    minor = (size for dim in op.params["axes"] for size in merged[dim])
-    if not any(rewriter.divides_better(size, 1) for size in minor):
-        return None
-    axes = tuple(d for dim in sorted(op.params["axes"]) for d in parts[dim])
+    axes = tuple(d for dim in sorted(op.params["axes"]) for d in flat.parts[dim])
     params = op.params | {"axes": axes} | dict.fromkeys(op.params.keys() & {"out_sharding"})
-    fine = formula.in_shape(shape, formula.sources)
+    fine = flat.computed()
     return rewriter.call(lambda z: primitive.bind(z, **params).reshape(y.shape), [fine], op.origin)
+
+
+def top_k_unflattened(op: Op, rewriter: Rewriter) -> list[Value] | None:
+    """The best of all rows are among the best of each, as beams are in a beam search."""
+    (x,), k = op.operands, op.params["k"]
+    dim = op.params["axis"] % x.ndim
+    if not (k and (flat := _Flattened.of(op, [dim], rewriter))):
+        return None
+    width = flat.shape[flat.parts[dim][-1]]
+    if not rewriter.is_few(k, width):
+        return None
+
+    def best(z: Array) -> list[Array]:
+        rows = z.reshape(*x.shape[:dim], -1, width, *x.shape[dim + 1 :])
+        few = (y.reshape(with_entry(x.shape, dim, -1)) for y in lax.top_k(rows, k, axis=dim + 1))
+        values, picks = lax.top_k(next(few), k, axis=dim)
+        places = jnp.take_along_axis(next(few), picks, dim, mode="clip")
+        return [values, places + lax.div(picks, np.int32(k)) * np.int32(width)]
+
+    return rewriter.call(best, [flat.computed()], op.origin)
 
 
 def skip_blocks(op: Op, rewriter: Rewriter) -> list[Value] | None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jax import Array, lax
 
 from autopar.ir.program import Op, Value
-from autopar.rules.boxes import as_shape
+from autopar.rules.boxes import as_shape, with_entry
 from autopar.rules.rewrites.fusion import fuse, traced
 from autopar.spmd.rewriter import Rewriter
 from autopar.spmd.rule import Rewrite
@@ -23,6 +24,23 @@ def is_periodic_slice(op: Op, dim: int) -> bool:
 def is_periodic_pad(op: Op, dim: int) -> bool:
     low, high, interior = op.params["padding_config"][dim]
     return bool(min(low, high) >= 0 and low + high == interior)
+
+
+def mirrored_slice(op: Op, dim: int) -> dict[str, Any]:
+    starts, stops = op.params["start_indices"], op.params["limit_indices"]
+    size, step = op.operands[0].shape[dim], op.params["strides"][dim]
+    last = starts[dim] + (op.results[0].shape[dim] - 1) * step
+    return {
+        "start_indices": with_entry(starts, dim, size - 1 - last),
+        "limit_indices": with_entry(stops, dim, size - starts[dim]),
+    }
+
+
+def mirrored_pad(op: Op, dim: int) -> dict[str, Any]:
+    widths = list(op.params["padding_config"])
+    low, high, interior = widths[dim]
+    widths[dim] = high, low, interior
+    return {"padding_config": tuple(widths)}
 
 
 def fuse_or(unstride: Rewrite, is_periodic: Periodic) -> Rewrite:

@@ -472,3 +472,30 @@ def flattened_norms(x):
 @case((floats(4, 256) / 4, COLUMNS), (floats(4, 256), COLUMNS), out=COLUMNS, best=3 * 2 * 16)
 def linear_recurrence(a, b):
     return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), axis=1)[1]
+
+
+@case((floats(4, 256) / 4, COLUMNS), (floats(4, 256), COLUMNS), out=COLUMNS, best=3 * 2 * 16)
+def linear_recurrence_backwards(a, b):
+    def combine(x, y):
+        return x[0] * y[0], x[1] * y[0] + y[1]
+
+    return lax.associative_scan(combine, (a, b), reverse=True, axis=1)[1]
+
+
+_STRIPES = np.arange(64).reshape(8, 8).T.ravel()
+
+
+@case(TALL, out=ROWS, best=7 * ROW)
+def to_striped_order(x):
+    return x[_STRIPES]
+
+
+@case((floats(128, 12), ROWS), out=ROWS, best=14 * 12 * 4)
+def from_striped_order(x):
+    return jnp.zeros_like(x).at[np.arange(128).reshape(16, 8).T.ravel()].set(x)
+
+
+@case(TALL, out=ROWS, best=8 * ROW)
+def to_a_zigzag_order_that_is_computed(x):
+    chunks = jnp.arange(64).reshape(16, 4)
+    return x[jnp.stack([chunks[:8], chunks[:7:-1]], 1).ravel()]
