@@ -129,7 +129,7 @@ class _Model:
     ) -> Usage:
         """One block, less its inputs, which its caller holds."""
         fusion = Fusion(block, self.size, self.compiler.fuses_into)
-        free = {*fusion.stored(in_place), *self._updates(block), *self._updated_carries(block)}
+        free = {*fusion.stored(in_place), *self._updates(block), *self._updated_in_place(block)}
         overlaps = self.compiler.hides_latency and self.schedule.mesh.devices > 1
         order = fusion.in_order(free, overlaps)
         if self.compiler.puts_off_gradients and not self.schedule.graph.saves_memory:
@@ -183,14 +183,13 @@ class _Model:
             found.update({new: found[old] for new, old in pairs if old in found})
         return {new: old for new, old in found.items() if new is not old}
 
-    def _updated_carries(self, block: Block) -> list[Buffer]:
-        """A loop writes into a carry, such as a K/V cache, if nothing else reads the old one."""
-        runs = [x for x in block.body if isinstance(x, Run) and x.traits.overwrites]
-        if not runs or block is self.schedule.root:
-            return []
-        reads = Counter([*block.outputs, *(b for each in block.body for b in each.inputs)])
-        pairs = ((x.inputs[0], x.outputs[0]) for x in runs)
-        return [b for a, b in pairs if a in block.inputs and reads[a] == 1 and b in block.outputs]
+    def _updated_in_place(self, block: Block) -> set[Buffer]:
+        """The later states of an input, such as a K/V cache, which all have that input's memory."""
+        states = set(block.inputs)
+        for each in block.body:
+            if isinstance(each, Run) and each.node and each.node.in_place:
+                states.update(each.outputs if each.inputs[0] in states else ())
+        return states.difference(block.inputs)
 
     def _regions_usage(self, instruction: Instruction) -> Usage:
         is_scan = isinstance(instruction, Run) and bool(instruction.traits.sliced)

@@ -87,8 +87,10 @@ def compute_seconds(node: Node, placement: Placement, machine: Machine) -> float
         # A fused kernel reads and writes once for all its ops, of which it has about four.
         return machine.compute_seconds(0, 2 * made_bytes(node, placement, mesh) / 4)
     sizes = _local_sizes(node, placement, mesh)
-    if traits.overwrites and node.iterations > 1 and node.op.operands[0].producer is None:
+    if node.in_place:
         sizes[0], sizes[-1] = 0, max(sizes[1:-1])
+    elif traits.moves_data:  # a lookup reads only the rows that it gives
+        sizes[0] = min(sizes[0], sizes[-1])
     return kernel_seconds(node, placement, local_flops(node, placement, mesh), sizes, machine)
 
 

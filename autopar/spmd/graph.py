@@ -66,6 +66,7 @@ class Node:
     iterations: float  # how often it is expected to run
     is_fallback: bool = False
     stays_split: bool = False
+    in_place: bool = False  # it writes a part of its first operand, and leaves the rest where it is
 
 
 def pin_of(node: Node) -> tuple[Pin, Dims] | None:
@@ -211,6 +212,7 @@ class _Index:
 
     def _add_block(self, block: Program, iterations: float) -> None:
         self.iterations_of.update(dict.fromkeys(block.inputs, iterations))
+        in_place = functools.cache(lambda: self._updates_in_place(block, iterations))
         for op in block.ops:
             self.iterations_of.update(dict.fromkeys(op.results, iterations))
             rule = self.graph.rules.rule_for(op)
@@ -226,7 +228,29 @@ class _Index:
             node = Node(
                 len(self.nodes), "op", op, traits, derived, kind, iterations, rule is FALLBACK
             )
+            if traits.overwrites and op in in_place():
+                kinds, node.in_place = self.graph.kinds, True
+                node.kind = kinds.setdefault((kind, "in place"), (len(kinds), derived))[0]
             self._add(node, [(op, position) for position in range(len(op.operands))])
+
+    def _updates_in_place(self, block: Program, iterations: float) -> set[Op]:
+        """Updates, as of a K/V cache, that are the last to read an earlier update's result. The
+        first of such a chain is one too if its array is a loop's, or is donated to its end."""
+        kept = set(block.outputs)
+        last_reader = {x: op for op in block.ops for x in op.operands if x not in kept}
+        found, first = set[Op](), dict[Value, Op]()
+        for op in block.ops:
+            if self.graph.rules.rule_for(op).traits.overwrites:
+                x = op.operands[0]
+                goes_on = x in first and last_reader.get(x) is op
+                first[op.results[0]] = first[x] if goes_on else op
+                found.update([op] * goes_on)
+        donated = self.graph.boundary.donated if block is self.graph.program else {}
+        for at, y in enumerate(block.outputs):
+            if (start := first.get(y)) and last_reader.get(x := start.operands[0]) is start:
+                is_donated = at in donated and block.inputs[donated[at]] is x
+                found.update([start] * (is_donated or (iterations > 1 and x.producer is None)))
+        return found
 
     def _add_port(
         self, role: Literal["port", "argument", "result"], port: Port, op: Op, iterations: float

@@ -119,7 +119,7 @@ class OpTraits(NamedTuple):
     aliases: bool = False  # each result is its operand's own memory
     reads_row: bool = False  # of a stack, as a scan reads one of each operand in an iteration
     writes_row: bool = False  # its second operand, into the memory of its first, which it returns
-    overwrites: bool = False  # a part of its first operand, which XLA does in place to a carry
+    overwrites: bool = False  # a part of its first operand, in place if XLA is free to
     is_residual: bool = False  # it keeps its operand for the backward pass, in a layout of its own
     changes_memory: bool = False  # it may copy its operand to or from the host
     moves_data: bool = False  # it copies or widens elements, so zeros stay without a bit set

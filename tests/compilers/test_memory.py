@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopar as ap
 from autopar.compiled.comparison import compare
+from tests.cost import decoding
 from tests.planner.limited import array
 from tests.transforms.mixtures import Mixture, scanned
 
@@ -66,3 +67,12 @@ def test_a_default_plan_that_compiles_too_large_gives_way_to_one_that_fits():
     first = step.plan(*args)
     held = step.lower(*args).compile().memory_analysis().peak_memory_in_bytes
     assert held <= hardware.memory_bytes and step.plan(*args).peak_bytes < first.peak_bytes
+
+
+@pytest.mark.parametrize("donated", [(), 0])
+@pytest.mark.parametrize("name", ["stack", "loop"])
+def test_a_cache_that_every_layer_updates(name, donated):
+    fn, cache = decoding.STEPS[name]
+    step = ap.parallelize(fn, ap.offline_mesh({"d": 8}, "h100"), donate_argnums=donated)
+    result = compare(step, (cache, decoding.ROW, decoding.POSITION))
+    assert result.plan.peak_bytes == pytest.approx(result.peak_bytes, rel=0.1)

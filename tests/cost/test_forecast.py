@@ -15,6 +15,7 @@ from autopar.cost.attained import IN_FULL
 from autopar.cost.hidden import exposed_shares
 from autopar.cost.simulation import _Links
 from benchmarks import forecasts
+from tests.cost import decoding
 
 ONE, EIGHT = AbstractMesh((1,), ("d",)), AbstractMesh((8,), ("d",))
 # Round figures, free memory traffic, and collectives that compute can hide entirely.
@@ -180,3 +181,39 @@ def test_a_published_run_is_forecast_within_a_quarter(chip):
     run = next(run for run in forecasts.published_runs() if run["hardware"] == chip)
     seconds = forecasts.forecast(run, ap.Hardware.preset(chip))
     assert seconds == pytest.approx(run["seconds"], rel=0.25)
+
+
+# Only bytes take time.
+BYTES_ONLY = dataclasses.replace(IDEAL, flops=1e30, memory_bandwidth=1.0)
+CACHE_BYTES = 4 * decoding.STACK.size
+
+
+def decoded(name, donated):
+    fn, cache = decoding.STEPS[name]
+    step = ap.parallelize(fn, ONE, hardware=BYTES_ONLY, donate_argnums=donated, flash=False)
+    return step.plan(cache, decoding.ROW, decoding.POSITION)
+
+
+@pytest.mark.parametrize("name", ["list", "stack"])
+def test_a_cache_is_copied_once_unless_it_is_donated(name):
+    kept, donated = decoded(name, ()), decoded(name, 0)
+    assert kept.step_seconds - donated.step_seconds == pytest.approx(2 * CACHE_BYTES, rel=0.01)
+    assert donated.step_seconds < 4 * CACHE_BYTES  # a slice and two matmuls read it
+    assert donated.peak_bytes < 1.2 * CACHE_BYTES and kept.peak_bytes >= 2 * CACHE_BYTES
+
+
+def test_a_loop_updates_every_layer_of_its_cache_in_place():
+    plan = decoded("loop", 0)
+    assert plan.step_seconds == pytest.approx(4 * decoded("stack", 0).step_seconds, rel=0.01)
+    assert sum(plan.summary()["time_by_kind"].values()) == pytest.approx(plan.step_seconds)
+    assert plan.peak_bytes < 1.2 * CACHE_BYTES
+
+
+def test_a_state_that_is_returned_is_not_written_over():
+    assert decoded("kept", 0).peak_bytes >= 2 * CACHE_BYTES
+
+
+def test_a_lookup_reads_only_its_rows():
+    step = ap.parallelize(lambda table, ids: table[ids], ONE, hardware=BYTES_ONLY)
+    plan = step.plan(array(100_000, SIDE), array(16, dtype=jnp.int32))
+    assert plan.step_seconds == pytest.approx(2 * 16 * SIDE * 4, rel=0.01)
