@@ -83,7 +83,6 @@ def test_a_batch_without_labels_has_no_loss(tiny):
     assert not any(leaf.any() for leaf in jax.tree.leaves(grads))
 
 
-@pytest.mark.slow
 def test_bfloat16_with_remat_stays_near_float32(tiny):
     _, loss, grads = run(tiny[1], INPUTS)
     rough_fn = functools.partial(qwen.loss, CONFIG, remat=True, dtype=jnp.bfloat16)

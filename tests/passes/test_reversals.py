@@ -43,7 +43,6 @@ def _returns(a, b, reverse):
 
 
 @pytest.mark.parametrize("length", [64, 192])
-@pytest.mark.slow
 def test_a_scan_and_its_gradient_send_no_more_backwards_than_forwards(length):
     args = floats(length, 64) / 2, floats(length, 64, seed=1)
     forwards, backwards = (

@@ -136,7 +136,6 @@ def test_limits_are_met_and_cost_time():
     assert loose.step_seconds <= between.step_seconds <= tightest.step_seconds
 
 
-@pytest.mark.slow
 def test_a_limit_that_cannot_be_met_says_what_is_large():
     with pytest.raises(ap.AutoparError) as raised:
         plan_decoder(WIDE._replace(layers=1), memory_limit="100MiB")

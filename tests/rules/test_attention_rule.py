@@ -113,7 +113,6 @@ def test_more_devices_than_kv_heads():
     [causal, jax.grad(lambda *qkv: causal(*qkv).sum(), (0, 1, 2))],
     ids=["forward", "backward"],
 )
-@pytest.mark.slow
 def test_memory_falls_with_the_size_of_the_ring(fn):
     x = jax.ShapeDtypeStruct((1, 2**13, 1, 64), np.float32)
 

@@ -68,8 +68,7 @@ def test_values_and_gradients(layers, stages, count, repeats):
     assert plan.summary()["pipeline"]["schedule"] == "1f1b"
 
 
-@pytest.mark.parametrize("repeats", [1, 2])
-@pytest.mark.slow
+@pytest.mark.parametrize("repeats", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_masked_loss_with_a_tied_head_a_penalty_and_metrics(repeats):
     def loss(params, ids, mask, key):
         def layer(carry, w):

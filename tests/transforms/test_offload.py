@@ -201,7 +201,6 @@ def test_a_step_with_room_to_spare_computes_its_light_ops_again():
     assert lean.recomputed and "dot_general" not in {row.op for row in lean.recomputed}
 
 
-@pytest.mark.slow
 def test_propagation_keeps_the_planners_recomputation_and_offloading():
     model = Scanned(80, 8192, 28672, 64, 8, 128256, batch=64, seq=8192)
     args, mesh = model.abstract_arguments(), AbstractMesh((64,), ("d",))

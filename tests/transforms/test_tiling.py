@@ -84,12 +84,11 @@ def sends(block, depth=0):
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        ({}, 1e-5),
+        pytest.param({}, 1e-5, marks=pytest.mark.slow),
         ({"half": jnp.bfloat16, "attend": ap.ops.flash_attention, "wrap": jax.checkpoint}, 4e-2),
         ({"unrolled": True, "wrap": jax.checkpoint}, 1e-5),
     ],
 )
-@pytest.mark.slow
 def test_micro_batches_hold_less_and_reduce_each_gradient_once(options, tolerance):
     case = decoder(**options)
     before = case.plan()
@@ -142,9 +141,8 @@ def cut_scores(case, size, pieces):
 
 @pytest.mark.parametrize(
     ("unrolled", "size"),
-    [(False, SEQ), (True, SEQ), (False, KV)],
+    [pytest.param(False, SEQ, marks=pytest.mark.slow), (True, SEQ), (False, KV)],
 )
-@pytest.mark.slow
 def test_recomputed_scores_run_by_queries_or_heads_forwards_and_backwards(unrolled, size):
     case = decoder(jax.checkpoint(causal), unrolled=unrolled)
     largest = max(y.size for y in squares(case))
@@ -153,7 +151,6 @@ def test_recomputed_scores_run_by_queries_or_heads_forwards_and_backwards(unroll
     case.check()
 
 
-@pytest.mark.slow
 def test_loops_nest_and_follow_recomputation():
     case = decoder().micro_batch(2)
     least = Policies(case.graph, Machine(ap.Hardware.preset("h100"), case.mesh)).within(0)

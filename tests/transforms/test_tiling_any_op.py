@@ -63,7 +63,6 @@ MIXING = [
 
 
 @pytest.mark.parametrize("seed", range(9))
-@pytest.mark.slow
 def test_any_loop_of_a_random_program_keeps_its_values(seed):
     rng = np.random.default_rng(seed)
     mixes = seed % 3 == 2
