@@ -31,6 +31,9 @@ class _Parts(NamedTuple):
     def sizes(self) -> list[int]:
         return [x.shape[self.dim] for x in self.values]
 
+    def are_cut_at(self, dim: int, sizes: Sequence[int]) -> bool:
+        return self.dim == dim and self.sizes == list(sizes)
+
 
 def work_on_parts(block: Program, rewriter: Rewriter) -> None:
     """Each op also stays as it is, and is dropped if nothing else needs the joined array."""
@@ -55,11 +58,8 @@ def work_on_parts(block: Program, rewriter: Rewriter) -> None:
         elif x is None or not all(parts[x].sizes):
             return None
         elif op.name == "split" and rewriter.may_restate(op):
-            is_same = (op.params["axis"], list(op.params["sizes"])) == (
-                parts[x].dim,
-                parts[x].sizes,
-            )
-            return parts[x].values if is_same else None
+            undoes = parts[x].are_cut_at(op.params["axis"], op.params["sizes"])
+            return parts[x].values if undoes else None
         elif rows := shared_rows(op, x, parts[x].dim, rewriter):
             return _on_each(rows, parts[x].sizes, parts, rewriter)
         return None
@@ -81,7 +81,7 @@ def _on_each(
     for x, dim in zip(op.operands, rows.operands, strict=True):
         if dim is None:
             columns.append([x] * len(sizes))
-        elif x in parts and (parts[x].dim, parts[x].sizes) == (dim, sizes):
+        elif x in parts and parts[x].are_cut_at(dim, sizes):
             columns.append(parts[x].values)
         elif (maker := x.producer and shared_rows(x.producer, x, dim, out)) and maker.repeats:
             columns.append([maker.on(maker.op.operands, n, out) for n in sizes])

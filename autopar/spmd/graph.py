@@ -241,15 +241,18 @@ class _Index:
         found, first = set[Op](), dict[Value, Op]()
         for op in block.ops:
             if self.graph.rules.rule_for(op).traits.overwrites:
-                x = op.operands[0]
-                goes_on = x in first and last_reader.get(x) is op
-                first[op.results[0]] = first[x] if goes_on else op
-                found.update([op] * goes_on)
+                x, y = op.operands[0], op.results[0]
+                if x in first and last_reader.get(x) is op:
+                    first[y] = first[x]
+                    found.add(op)
+                else:
+                    first[y] = op
         donated = self.graph.boundary.donated if block is self.graph.program else {}
         for at, y in enumerate(block.outputs):
             if (start := first.get(y)) and last_reader.get(x := start.operands[0]) is start:
                 is_donated = at in donated and block.inputs[donated[at]] is x
-                found.update([start] * (is_donated or (iterations > 1 and x.producer is None)))
+                if is_donated or (iterations > 1 and x.producer is None):
+                    found.add(start)
         return found
 
     def _add_port(

@@ -121,7 +121,7 @@ def top_k_unflattened(op: Op, rewriter: Rewriter) -> list[Value] | None:
     """The best of all rows are among the best of each, as beams are in a beam search."""
     (x,), k = op.operands, op.params["k"]
     dim = op.params["axis"] % x.ndim
-    if not (k and (flat := _Flattened.of(op, [dim], rewriter))):
+    if not (flat := _Flattened.of(op, [dim], rewriter)):
         return None
     width = flat.shape[flat.parts[dim][-1]]
     if not rewriter.is_few(k, width):
@@ -129,9 +129,10 @@ def top_k_unflattened(op: Op, rewriter: Rewriter) -> list[Value] | None:
 
     def best(z: Array) -> list[Array]:
         rows = z.reshape(*x.shape[:dim], -1, width, *x.shape[dim + 1 :])
-        few = (y.reshape(with_entry(x.shape, dim, -1)) for y in lax.top_k(rows, k, axis=dim + 1))
-        values, picks = lax.top_k(next(few), k, axis=dim)
-        places = jnp.take_along_axis(next(few), picks, dim, mode="clip")
+        candidates, columns = lax.top_k(rows, k, axis=dim + 1)
+        joined = with_entry(x.shape, dim, -1)
+        values, picks = lax.top_k(candidates.reshape(joined), k, axis=dim)
+        places = jnp.take_along_axis(columns.reshape(joined), picks, dim, mode="clip")
         return [values, places + lax.div(picks, np.int32(k)) * np.int32(width)]
 
     return rewriter.call(best, [flat.computed()], op.origin)

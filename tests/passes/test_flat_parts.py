@@ -32,9 +32,8 @@ def test_each_example_of_many_arrays_has_its_norm():
     def norms(*arrays):
         return jnp.linalg.norm(jnp.concatenate([x.reshape(4, -1) for x in arrays], 1), axis=1)
 
-    arrays = tuple(
-        floats(4, 3, 16, seed=seed) for seed in range(20)
-    )  # which JAX joins in two steps
+    # JAX joins so many in two steps.
+    arrays = tuple(floats(4, 3, 16, seed=seed) for seed in range(20))
     assert sent(norms, arrays, (P(None, None, "d"),) * 20) < A_FEW_NUMBERS
 
 

@@ -52,7 +52,8 @@ def test_a_scan_and_its_gradient_send_no_more_backwards_than_forwards(length):
     assert backwards <= forwards
 
 
-def check(seed):
+@pytest.mark.parametrize("seed", range(24))
+def test_any_work_between_reversals(seed):
     rng = np.random.default_rng(seed)
     steps = [STEPS[at] for at in rng.integers(len(STEPS), size=3)]
     leaks, differentiates = rng.random(2) < 0.3
@@ -64,8 +65,3 @@ def check(seed):
         return (x[::-1], first) if leaks else x[::-1]
 
     sent(with_gradient(fn) if differentiates else fn, (floats(128, 4),), ROWS)
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_any_work_between_reversals(seed):
-    check(seed)
